@@ -1,6 +1,7 @@
 """Agents on real sockets: teardown, connection reuse, timeouts and retries."""
 
 import contextvars
+import functools
 import gc
 import random
 import socket
@@ -126,22 +127,78 @@ async def test_leaving_a_stream_that_never_ends_closes_it(cls):
         await server.all_closed()
 
 
-@pytest.mark.parametrize("tls", [False, True])
-async def test_leaving_between_reads_unwinds_every_generator(tls):
+async def leave_at_the_first_delta(model):
     async def leave(delta):
         scope.cancel()
         await trio.sleep_forever()
 
     started, hooks = [], sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=started.append)
+    try:
+        with trio.CancelScope() as scope:
+            await ask(model, leave)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    assert started and [generator for generator in started if generator.ag_frame] == []
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_leaving_between_reads_unwinds_every_generator(tls):
     async with serve([chat_delta(content="Hi"), *PARKED], tls=tls) as server:
-        sys.set_asyncgen_hooks(firstiter=started.append)
-        try:
-            with trio.CancelScope() as scope:
-                await ask(server.model(), leave)
-        finally:
-            sys.set_asyncgen_hooks(*hooks)
-        assert started and [generator for generator in started if generator.ag_frame] == []
+        await leave_at_the_first_delta(server.model())
         await server.all_closed()
+
+
+@attrs.define
+class Wrapped(httpx2.AsyncByteStream):
+    """As instrumentation might wrap a body: in an iterator that is no generator."""
+
+    stream: httpx2.AsyncByteStream
+    chunks: object = None
+
+    def __aiter__(self):
+        self.chunks = aiter(self.stream)
+        return self
+
+    async def __anext__(self):
+        return await anext(self.chunks)
+
+    async def aclose(self):
+        await self.stream.aclose()
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_leaving_a_burst_parses_the_rest_only_if_nothing_else_would_unwind_it(
+    wrapped, nursery
+):
+    data, responses = event(chat_delta(content="Hi")), []
+
+    async def burst(stream):
+        head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+        await stream.send_all(head + b"%x\r\n%b\r\n" % (len(data), data) * 50)
+        await trio.sleep_forever()
+
+    async def note(response):
+        responses.append(response)
+        response.stream = Wrapped(response.stream) if wrapped else response.stream
+
+    [listener] = await nursery.start(functools.partial(trio.serve_tcp, burst, 0, host="127.0.0.1"))
+    url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+    async with httpx2.AsyncClient(event_hooks={"response": [note]}, trust_env=False) as client:
+        await leave_at_the_first_delta(OpenAIChat("m", base_url=url, http_client=client))
+    assert responses[0].num_bytes_downloaded == len(data) * (50 if wrapped else 1)
+
+
+@pytest.mark.parametrize("leave", [by_breaking, by_cancelling_the_reader])
+async def test_a_session_that_is_left_is_freed_without_the_collector(leave):
+    async with serve(PARKED) as server:
+        gc.disable()
+        try:
+            await leave(Agent("a", model=server.model()), server)
+            await server.all_closed()
+            assert not [each for each in gc.get_objects() if type(each) in (Continuation, Request)]
+        finally:
+            gc.enable()
 
 
 async def test_no_tool_runs_after_the_reader_has_left():

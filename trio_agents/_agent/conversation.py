@@ -40,7 +40,8 @@ class Conversation:
     """The journal has what is accepted, so a retry or a resumed run asks for a `draft` again."""
 
     def __init__(self, invocation: Invocation, input: object) -> None:
-        self._invocation = invocation
+        # Not the invocation itself, which would make a cycle and wait for the garbage collector.
+        self._record, self._run = invocation.record, invocation.run
         self.draft: Draft | None = None
         earlier = invocation.earlier or EMPTY
         invocation.conversation = lambda: earlier
@@ -80,8 +81,8 @@ class Conversation:
         self.change(continuation=continuation, reply=None, results=())
 
     def change(self, **changes: Any) -> None:
-        self.exchange = self._invocation.record.exchange = attrs.evolve(self.exchange, **changes)
-        self._invocation.run.changes += 1
+        self.exchange = self._record.exchange = attrs.evolve(self.exchange, **changes)
+        self._run.changes += 1
 
 
 def settled(exchange: Exchange) -> Continuation:

@@ -83,8 +83,11 @@ class Session(Generic[Out]):
             errors.append(escaped)
         if not self._got_last and (unseen := self._ending()) is not None:
             errors.append(unseen)
-        if errors:
-            raise_first(errors if error is None else [error, *errors])
+        try:
+            if errors:
+                raise_first(errors if error is None else [error, *errors])
+        finally:
+            del error, errors  # or the traceback would keep itself alive through this frame
 
     def __aiter__(self) -> Self:
         if self._exhausted and self._is_open:

@@ -30,6 +30,8 @@ class open_nursery:
         except BaseExceptionGroup as group:
             # Trio rebuilds nested groups as it takes `Cancelled` out, and loses their classes.
             raise_first([error if error and _same(error, e) else e for e in group.exceptions])
+        finally:
+            error = None  # as in `raise_first`
 
 
 def _same(one: BaseException, other: BaseException) -> bool:

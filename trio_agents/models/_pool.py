@@ -14,6 +14,7 @@ import ipaddress
 import os
 import ssl
 from collections import deque
+from collections.abc import AsyncGenerator
 from urllib.request import getproxies
 
 import httpx2
@@ -107,7 +108,7 @@ class Pool:
                 del self._idle[server]
 
 
-async def close(resource: Line | httpx2.Response) -> None:
+async def close(resource: Line | httpx2.Response | AsyncGenerator[bytes]) -> None:
     """Close it, even under cancellation. This is bounded, and never raises."""
     with trio.move_on_after(CLOSE_SECONDS, shield=True), contextlib.suppress(Exception):
         await resource.aclose()

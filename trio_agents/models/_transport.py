@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import inspect
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, cast
 
 import httpx2
 import trio
@@ -14,12 +17,13 @@ from trio_agents._data.requests import Delta
 from trio_agents.models import _failures
 from trio_agents.models._decoder import Decoder
 from trio_agents.models._limits import Limits
-from trio_agents.models._pool import CLOSE_SECONDS, Line, Pool, close
+from trio_agents.models._pool import Line, Pool, close
 from trio_agents.models._sse import EventSplitter
 
 _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 2**20
+_MAX_LAYERS = 16
 _EVENTS_PER_CHECKPOINT = 64
 _HEADERS = {
     "accept": "text/event-stream",
@@ -220,14 +224,32 @@ def _stays_open(response: httpx2.Response | None) -> bool:
 
 
 async def _abandon(response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
+    if response.is_closed and inspect.isasyncgen(chunks) and chunks.ag_frame is None:
+        return  # a read raised, and that unwound everything
+    if (source := _source(chunks)) is not None:
+        await close(source)  # or the loop below would parse all that it has buffered
     await close(response)
     # Closing the iterator would leave generators inside httpx2 to the garbage collector. Running
-    # it into an error unwinds them all, and nothing is waited for in a scope that has expired.
+    # it out unwinds them all, and nothing is waited for in a scope that has expired.
     ignored = contextlib.suppress(httpx2.HTTPError, httpx2.StreamError, OSError)
     with trio.CancelScope(deadline=-math.inf, shield=True), ignored:
         size = 0
         async for chunk in chunks:
             if (size := size + len(chunk)) > _LEFTOVER_BYTES:
                 break
-    with trio.move_on_after(CLOSE_SECONDS, shield=True):
-        await chunks.aclose()
+    await close(chunks)
+
+
+def _source(chunks: AsyncGenerator[bytes]) -> AsyncGenerator[bytes] | None:
+    """The generator of httpcore2's that ``chunks`` is suspended over, if it can be found.
+
+    That one closes what is under it, but httpx2 neither closes it nor offers a way to it.
+    """
+    layer: Any = chunks
+    for _ in range(_MAX_LAYERS):
+        layer = next(filter(inspect.isasyncgen, gc.get_referents(layer)), None)
+        if layer is None or layer.ag_frame is None:
+            break
+        if layer.ag_frame.f_globals.get("__package__") == "httpcore2._async":
+            return cast("AsyncGenerator[bytes]", layer)
+    return None
