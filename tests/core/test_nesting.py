@@ -5,6 +5,7 @@ import trio
 
 from tests.helpers import after, agent, only, read, said, step
 from trio_agents import (
+    Agent,
     AgentError,
     Budget,
     BudgetExceeded,
@@ -233,3 +234,32 @@ async def test_usage_adds_up_by_model(autojump_clock):
         "scripted:other": Usage(requests=1, unmeasured_requests=1),
     }
     assert (usage + usage).by_model["scripted:model"].output_tokens == 4
+
+
+async def test_every_level_sees_what_is_spent_below_it_while_that_is_still_running():
+    contexts, seen = [], []
+
+    async def look() -> str:
+        seen.append([(ctx.usage.requests, ctx.usage.tool_calls) for ctx in contexts])
+        return "ok"
+
+    def around(inner):
+        async def level(input, ctx: Context):
+            contexts.append(ctx)
+            await agent("before", "one")(input)
+            return await inner(input)
+
+        return stage(level)
+
+    flow = agent("leaf", ToolCall("look"), ToolCall("look"), "done", tools=[look])
+    for _ in range(4):
+        flow = around(flow)
+    await flow("go")
+    assert seen == [[(5, 1), (4, 1), (3, 1), (2, 1)], [(6, 2), (5, 2), (4, 2), (3, 2)]]
+    assert [ctx.usage.requests for ctx in contexts] == [7, 6, 5, 4]
+
+
+async def test_a_request_that_was_never_sent_uses_no_budget():
+    keyless = Agent("keyless", model="anthropic:claude")
+    result = await fallback(keyless, agent("b", "ok")).run("go", budget=Budget(requests=1))
+    assert (result.usage.requests, list(result.usage.by_model)) == (1, ["scripted:model"])

@@ -109,8 +109,7 @@ class Asker:
             request = attrs.evolve(request, continuation=request.continuation.portable())
         check_provider(request.continuation, model.provider)
         started = events.RequestStarted(invocation.stage.name, invocation.path, name)
-        cost = billed(name)
-        await invocation.announce("requests", cost, started)
+        await invocation.announce("requests", started, name)
         draft = self.conversation.draft = Draft(request.continuation, model.provider)
         stream = Stream(invocation, self.conversation, draft, draft.text)
         try:
@@ -118,15 +117,19 @@ class Asker:
         except BaseException as error:
             if isinstance(error, ProviderError):
                 error.partial = error.partial or stream.delivered
-            unsent = isinstance(error, CompositionError) or not getattr(error, "_sent", True)
-            invocation.spend(billed(name, requests=-1) if unsent else measured(name, stream.usage))
+            if isinstance(error, CompositionError) or not getattr(error, "_sent", True):
+                invocation.take_back_request(name)
+            else:
+                invocation.spend(name, _measured(stream.usage))
             raise
-        usage = measured(name, reply.usage or stream.usage)
-        invocation.spend(usage)
+        counts = _measured(reply.usage or stream.usage)
+        invocation.spend(name, counts)
         if draft.sent is not request.continuation:
             request = attrs.evolve(request, continuation=draft.sent)
         draft.message, self._answered = reply.message, request
-        await invocation.send(events.RequestFinished, name, usage + cost)
+        if invocation.channel is not None:
+            usage = Usage(requests=1, **counts, by_model={name: Usage(requests=1, **counts)})
+            await invocation.send(events.RequestFinished, name, usage)
         return reply
 
     def _reject(self, sent: Request, reply: Reply) -> ProviderError:
@@ -190,18 +193,12 @@ class Stream:
             await invocation.run.checkpoint()
 
 
-def billed(model: str, *, requests: int = 1) -> Usage:
-    """A request to ``model``, as it is counted when it is sent."""
-    return Usage(requests=requests, by_model={model: Usage(requests=requests)})
-
-
-def measured(model: str, tokens: Usage | None) -> Usage:
-    """What is added when that request has ended."""
-    counts = {"unmeasured_requests": 1}
-    if tokens is not None:
-        names = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
-        counts = {name: getattr(tokens, name) for name in names}
-    return Usage(**counts, by_model={model: Usage(**counts, by_model={})})
+def _measured(tokens: Usage | None) -> dict[str, Any]:
+    """The fields of `Usage` that a request adds to when it has ended."""
+    if tokens is None:
+        return {"unmeasured_requests": 1}
+    names = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+    return {name: getattr(tokens, name) for name in names}
 
 
 def _delay(error: ProviderError, model: Model, retries: int) -> float | None:

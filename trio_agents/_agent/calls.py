@@ -20,9 +20,7 @@ from trio_agents._data.errors import ContinuationError, OutputError, ToolError
 from trio_agents._data.events import ToolFinished, ToolStarted
 from trio_agents._data.groups import open_nursery
 from trio_agents._data.messages import Text, ToolCall, ToolResult
-from trio_agents._data.usage import Usage
 
-_ONE_CALL = Usage(tool_calls=1)
 # A lone call is cheaper without a task. But agents that call agents would then overflow the stack,
 # and a `RecursionError` inside Trio or httpx2 can leave the run hanging.
 _MAX_INLINE_DEPTH = 8
@@ -140,7 +138,7 @@ class _Call:
         event = ToolStarted(
             self.agent.stage.name, self.agent.path, call.id, call.name, call.arguments
         )
-        await self.invocation.announce("tool_calls", _ONE_CALL, event)
+        await self.invocation.announce("tool_calls", event)
         self._announced = call
 
     def _record(self, result: object, is_error: bool) -> None:

@@ -13,29 +13,49 @@ Resource: TypeAlias = Literal["requests", "tool_calls"]
 
 @attrs.define(eq=False)
 class Meter:
-    budget: Budget
-    record: Record
-    """Of the invocation that the budget binds, which counts what is spent under it."""
+    """One limit of one budget."""
+
+    unit: str
+    limit: int
+    left: int
+    """What is neither spent, nor announced and waiting for the reader."""
+    owner: str
     depth: int
-    reserved: dict[Resource, int] = attrs.Factory(lambda: {"requests": 0, "tool_calls": 0})
-    """What has been announced, and waits for the reader."""
 
-    def check(self, resource: Resource) -> None:
-        """Raise `BudgetExceeded` unless there is room for one more."""
-        usage = self.record.usage
-        self._check(resource, getattr(usage, resource) + self.reserved[resource])
-        if resource == "requests":
-            self._check("tokens", usage.input_tokens + usage.output_tokens)
 
-    def _check(self, name: str, used: int) -> None:
-        limit = getattr(self.budget, name)
-        if limit is not None and used >= limit:
+def meters_for(budget: Budget, record: Record, depth: int) -> tuple[Meter, ...]:
+    """The meters that hold ``record``'s invocation to ``budget``, less what it has spent."""
+    usage = record.usage
+    limits = [
+        ("requests", budget.requests, usage.requests),
+        ("tool_calls", budget.tool_calls, usage.tool_calls),
+        ("tokens", budget.tokens, usage.input_tokens + usage.output_tokens),
+    ]
+    return tuple(
+        Meter(unit, limit, limit - used, record.name, depth)
+        for unit, limit, used in limits
+        if limit is not None
+    )
+
+
+def reserve(meters: tuple[Meter, ...], resource: Resource) -> None:
+    """Charge for one more, or raise the `BudgetExceeded` of the outermost that has no room."""
+    needed = (resource, "tokens") if resource == "requests" else (resource,)
+    for meter in meters:
+        if meter.left <= 0 and meter.unit in needed:
             error = BudgetExceeded(
-                f"The Budget({name}={limit}) of {self.record.name!r} is used up. "
+                f"The Budget({meter.unit}={meter.limit}) of {meter.owner!r} is used up. "
                 "Raise that limit, or give the task less to do."
             )
-            error._owner = self.depth
+            error._owner = meter.depth
             raise error
+    charge(meters, resource, 1)
+
+
+def charge(meters: tuple[Meter, ...], unit: str, number: int) -> None:
+    for meter in meters:
+        if meter.unit == unit:
+            meter.left -= number
 
 
 def binds(error: BaseException, depth: int) -> bool:

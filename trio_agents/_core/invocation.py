@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from trio_agents._core import middleware as hooks
-from trio_agents._core.budgets import Meter, Resource
+from trio_agents._core.budgets import Meter, Resource, charge, meters_for, reserve
 from trio_agents._core.callbacks import CURRENT
 from trio_agents._core.channel import Channel
 from trio_agents._core.context import Context
@@ -20,7 +20,7 @@ from trio_agents._core.run import Run
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.events import Event
 from trio_agents._data.snapshot import PendingCall
-from trio_agents._data.usage import NO_USAGE, Budget, Usage
+from trio_agents._data.usage import Budget
 
 if TYPE_CHECKING:
     from trio_agents._core.stage import Stage
@@ -80,6 +80,7 @@ class Invocation:
             with trio.CancelScope(shield=True):
                 for gone in list(self._guests.values()):
                     await gone.wait()
+        self.record.tally.settle()
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -116,38 +117,37 @@ class Invocation:
         if self.run.pausing and self.run.ending is None:
             await self.park()
 
-    async def announce(self, resource: Resource, cost: Usage, event: Event) -> None:
+    async def announce(self, resource: Resource, event: Event, model: str | None = None) -> None:
         """Reserve a request or a tool call, and wait for the reader to let it start.
 
         If this returns, the effect is counted, and must start without another wait.
         """
         await self.before_effect()
         await checkpoint_if_cancelled()
-        for meter in self.meters:
-            meter.check(resource)
+        reserve(self.meters, resource)
         if self.channel is not None:
-            for meter in self.meters:
-                meter.reserved[resource] += 1
             try:
                 await self.channel.announce(event)
-            finally:
-                for meter in self.meters:
-                    meter.reserved[resource] -= 1
-            await checkpoint_if_cancelled()  # the barrier also opens when the reader leaves
-        self.spend(cost)
+                await checkpoint_if_cancelled()  # the barrier also opens when the reader leaves
+            except BaseException:
+                charge(self.meters, resource, -1)
+                raise
+        self.record.tally.add(model, {resource: 1})
 
-    def spend(self, usage: Usage) -> None:
-        record: Record | None = self.record
-        before, after = NO_USAGE, usage
-        while record is not None:
-            if record.usage is not before:  # an only child's total is its parent's too
-                before, after = record.usage, record.usage + usage
-            record.usage = after
-            record = record.parent
+    def take_back_request(self, model: str) -> None:
+        """Undo the count of a request that was announced, and turned out not to be sent."""
+        charge(self.meters, "requests", -1)
+        self.record.tally.add(model, {"requests": -1})
+
+    def spend(self, model: str, fields: Mapping[str, int]) -> None:
+        """Count what a request came to, given as fields of `Usage`."""
+        tokens = fields.get("input_tokens", 0) + fields.get("output_tokens", 0)
+        charge(self.meters, "tokens", tokens)
+        self.record.tally.add(model, fields)
 
     def limit(self, budget: Budget | None) -> None:
         if budget is not None:
-            self.meters += (Meter(budget, self.record, self.depth),)
+            self.meters += meters_for(budget, self.record, self.depth)
 
     # Middleware
 

@@ -17,6 +17,7 @@ import trio
 
 from trio_agents._core.copies import keep
 from trio_agents._core.keys import Keys, is_position
+from trio_agents._core.tally import Tally
 from trio_agents._data import values
 from trio_agents._data.errors import ContinuationError
 from trio_agents._data.snapshot import Entry, Exchange
@@ -41,7 +42,6 @@ class Record:
     parent: Record | None = None
     stage: Stage[Any, Any] | None = None
     """``None`` in a loaded record that the replay has not reached."""
-    usage: Usage = NO_USAGE
     exchange: Exchange | None = None
     attempt: int = 0
     turn: int = 0
@@ -55,6 +55,7 @@ class Record:
     is_new: bool = True
     """Whether no snapshot had it."""
     children: dict[str, Record] = attrs.Factory(dict)
+    tally: Tally = attrs.field(init=False)
     _key: str | None = None
     # A combinator's finished children leave only their outputs, by position: a map has very many.
     _outputs: list[Any] = attrs.Factory(list)
@@ -66,6 +67,14 @@ class Record:
     _unstorable: tuple[object, TypeError] | None = None
     _is_ambiguous: bool = False
     _failures: list[Record] = attrs.Factory(list)
+
+    def __attrs_post_init__(self) -> None:
+        self.tally = Tally(self.parent.tally if self.parent else None)
+
+    @property
+    def usage(self) -> Usage:
+        """What has been spent here and below."""
+        return self.tally.total()
 
     @property
     def key(self) -> str:
@@ -139,7 +148,7 @@ class Record:
             record._check_is_known()
             if record is not self and record.output is MISSING:
                 record.error, record.caught = None, False
-                record.usage, record.attempt, record.turn = NO_USAGE, 0, 0
+                record.tally.settled, record.attempt, record.turn = NO_USAGE, 0, 0
             record._keys = None
             record._failures.clear()
 
@@ -233,7 +242,8 @@ def from_entries(entries: Sequence[Entry]) -> Record:
     records: list[Record] = []
     for entry in entries:
         parent = None if entry.parent is None else records[entry.parent]
-        record = Record(entry.name, parent, None, entry.usage, entry.exchange)
+        record = Record(entry.name, parent, None, entry.exchange)
+        record.tally.settled = entry.usage
         record._key, record.attempt, record.is_new = entry.key, entry.attempt, False
         record._stored_outputs = entry.outputs.copy()
         if "output" in entry.outcome:

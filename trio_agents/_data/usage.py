@@ -39,8 +39,6 @@ class Usage:
         by_model = dict(self.by_model)
         for model, usage in other.by_model.items():
             by_model[model] = by_model[model] + usage if model in by_model else usage
-            if other.requests < 0 and by_model[model] == NO_USAGE:  # one that was never sent
-                del by_model[model]
         return Usage(
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
