@@ -14,7 +14,7 @@ from trio_agents._data.files import File
 from trio_agents._data.messages import (
     AssistantMessage,
     Opaque,
-    SystemMessage,
+    Text,
     Thinking,
     ToolCall,
     ToolMessage,
@@ -136,47 +136,64 @@ class OpenAIChat(HTTPModel):
     def _messages(self, request: Request, dialect: _Dialect) -> list[JSON]:
         messages: list[JSON] = []
         for message in encoding.conversation(request, origin(self), dialect.call_id):
-            match message:
-                case SystemMessage():
-                    messages.append({"role": "system", "content": message.text})
-                case UserMessage():
-                    messages.append(_user(encoding.content(message.parts), dialect))
-                case ToolMessage():
-                    messages += _results(message, dialect)
-                case AssistantMessage() if message.text or message.tool_calls:
-                    messages.append(self._assistant(message, dialect))
+            if isinstance(message, AssistantMessage):
+                if reply := self._assistant(message, dialect):
+                    messages.append(reply)
+            elif isinstance(message, ToolMessage):
+                messages += _results(message, dialect)
+            elif isinstance(message, UserMessage):
+                messages.append(_user(encoding.content(message.parts), dialect))
+            else:
+                messages.append({"role": "system", "content": message.text})
         if all(message["role"] == "system" for message in messages):
             messages.append({"role": "user", "content": encoding.CONTINUE})
         return list(_in_turns(messages)) if dialect.strict_turns else messages
 
-    def _assistant(self, message: AssistantMessage, dialect: _Dialect) -> JSON:
-        text = message.text
-        encoded: JSON = {"role": "assistant", "content": text or None}
-        if calls := message.tool_calls:
-            encoded["tool_calls"] = [_call(call) for call in calls]
+    def _assistant(self, message: AssistantMessage, dialect: _Dialect) -> JSON | None:
+        """In one pass, since every request has all the earlier replies to encode again."""
+        texts, calls, hidden = [], [], []
+        for part in message.parts:
+            if isinstance(part, ToolCall):
+                calls.append(_call(part))
+            elif isinstance(part, Text):
+                texts.append(part.text)
+            else:
+                hidden.append(part)
+        encoded: JSON = {"role": "assistant", "content": "".join(texts) or None}
+        if calls:
+            encoded["tool_calls"] = calls
+        elif encoded["content"] is None:
+            return None
         if dialect.always_reasoning and self.replay_reasoning:
             encoded["reasoning_content"] = ""
-        blocks: list[JSON] = []
-        for part in message.parts if self.replay_reasoning else ():
-            match part:
-                case Thinking(native={"field": "reasoning_content" | "reasoning" as field}):
-                    encoded[field] = part.text
-                case Thinking(native={"field": "content", **rest}):
-                    thinking = [{"type": "text", "text": part.text}]
-                    signed = encoding.present(signature=rest.get("signature"))
-                    blocks.append({"type": "thinking", "thinking": thinking} | signed)
-                case Thinking(native={"detail": detail}):
-                    detail = detail | {detail_key(detail): part.text}
-                    encoded.setdefault("reasoning_details", []).append(detail)
-                case Opaque(native={"detail": detail}):
-                    encoded.setdefault("reasoning_details", []).append(detail)
-                case Opaque(native={"block": block}):
-                    blocks.append(block)
-                case Opaque(native={"extra_content": extra}):
-                    encoded["extra_content"] = extra
-        if blocks:
-            encoded["content"] = [*blocks, {"type": "text", "text": text}] if text else blocks
+        if hidden and self.replay_reasoning:
+            _replay(hidden, encoded)
         return encoded
+
+
+def _replay(hidden: list[Thinking | Opaque], encoded: JSON) -> None:
+    """Put a reply's reasoning and opaque state back in the fields that they came in."""
+    blocks: list[JSON] = []
+    for part in hidden:
+        match part:
+            case Thinking(native={"field": "reasoning_content" | "reasoning" as field}):
+                encoded[field] = part.text
+            case Thinking(native={"field": "content", **rest}):
+                thinking = [{"type": "text", "text": part.text}]
+                signed = encoding.present(signature=rest.get("signature"))
+                blocks.append({"type": "thinking", "thinking": thinking} | signed)
+            case Thinking(native={"detail": detail}):
+                detail = detail | {detail_key(detail): part.text}
+                encoded.setdefault("reasoning_details", []).append(detail)
+            case Opaque(native={"detail": detail}):
+                encoded.setdefault("reasoning_details", []).append(detail)
+            case Opaque(native={"block": block}):
+                blocks.append(block)
+            case Opaque(native={"extra_content": extra}):
+                encoded["extra_content"] = extra
+    if blocks:
+        text = encoded["content"]
+        encoded["content"] = [*blocks, {"type": "text", "text": text}] if text else blocks
 
 
 def _output(request: Request, dialect: _Dialect) -> tuple[str, JSON | None]:
@@ -206,7 +223,8 @@ def _tool(tool: ToolSpec, dialect: _Dialect) -> JSON:
 
 def _call(call: ToolCall) -> JSON:
     function = {"name": call.name, "arguments": jsontext.dumps(call.arguments).decode()}
-    return (call.native or {}) | {"id": call.id, "type": "function", "function": function}
+    encoded = {"id": call.id, "type": "function", "function": function}
+    return call.native | encoded if call.native else encoded
 
 
 def _user(items: list[str | File], dialect: _Dialect) -> JSON:

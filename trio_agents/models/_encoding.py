@@ -44,16 +44,17 @@ def conversation(
     calls: list[tuple[str, ToolCall]] = []
     for message in request.continuation.messages:
         if isinstance(message, AssistantMessage):
-            own = message.origin == origin
+            same = own = message.origin == origin
             legal = call_id or (None if own else CALL_ID)
-            parts = list(message.parts) if own else _portable(message.parts)
-            calls = []
-            for at, part in enumerate(parts):
+            parts, calls = [], []
+            for part in message.parts if own else _portable(message.parts):
                 if isinstance(part, ToolCall):
-                    parts[at] = call = _renamed(part, ids.assign(part.id, legal))
-                    calls.append((part.id, call))
+                    asked, id, name = part.id, ids.assign(part.id, legal), wire_name(part.name)
+                    if id != asked or name != part.name:
+                        part, same = attrs.evolve(part, id=id, name=name), False
+                    calls.append((asked, part))
+                parts.append(part)
             if parts:
-                same = own and tuple(parts) == message.parts
                 messages.append(
                     message if same else AssistantMessage(parts, origin if own else None)
                 )
@@ -76,16 +77,12 @@ def _portable(parts: Iterable[Part]) -> list[Part]:
     return kept
 
 
-def _renamed(call: ToolCall, id: str) -> ToolCall:
-    name = wire_name(call.name)
-    return call if (name, id) == (call.name, call.id) else attrs.evolve(call, name=name, id=id)
-
-
 def _answers(calls: list[tuple[str, ToolCall]], message: ToolMessage) -> ToolMessage:
-    answered = [(result.call_id, result.call_id, result.name) for result in message.results]
-    if answered == [(id, call.id, call.name) for id, call in calls]:
-        return message
-    return ToolMessage(_matched(calls, message.results))
+    for at, result in enumerate(message.results):
+        id, call = calls[at]
+        if not (id == call.id == result.call_id and call.name == result.name):
+            return ToolMessage(_matched(calls, message.results))
+    return message
 
 
 def _matched(

@@ -13,7 +13,7 @@ class EventSplitter:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._line = bytearray()  # the line that has not ended yet
-        self._data = bytearray()  # the event's data lines so far, each with a line feed
+        self._data = bytearray()  # the event's data lines so far, joined by line feeds
         self._after_cr = False
         self.stray = bytearray()
         """The first lines that are no part of any event, such as an error page."""
@@ -57,8 +57,10 @@ class EventSplitter:
                     events.append(data)
                 self._data.clear()
             elif (line := line.removeprefix(codecs.BOM_UTF8)).startswith(b"data:"):
-                self._data += memoryview(line)[5:]
-                self._data.append(10)
+                if self._data:
+                    self._data.append(10)
+                # With no space to strip at either end, a huge event is spared a copy.
+                self._data += memoryview(line)[6 if line.startswith(b"data: ") else 5 :]
             elif len(self.stray) < ERROR_BYTES and not _is_field(line):
                 self.stray += line[:ERROR_BYTES] + b"\n"
         return events
