@@ -149,6 +149,18 @@ async def test_leaving_between_reads_unwinds_every_generator(tls):
         await server.all_closed()
 
 
+async def test_a_burst_stops_within_a_few_events_of_being_cancelled():
+    async def cancel(delta):
+        deltas.append(delta)
+        scope.cancel()
+
+    deltas = []
+    async with serve([event(chat_delta(content="Hi")) * 60, PARK]) as server:
+        with trio.CancelScope() as scope:
+            await ask(server.model(), cancel)
+    assert 1 <= len(deltas) <= 8
+
+
 @attrs.define
 class Wrapped(httpx2.AsyncByteStream):
     """As instrumentation might wrap a body: in an iterator that is no generator."""

@@ -24,7 +24,7 @@ _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 2**20
 _MAX_LAYERS = 16
-_EVENTS_PER_CHECKPOINT = 64
+_EVENTS_PER_CHECKPOINT, _EVENTS_PER_LOOK = 64, 8
 _HEADERS = {
     "accept": "text/event-stream",
     "accept-encoding": "identity",
@@ -150,6 +150,8 @@ class Exchange:
                 deltas.clear()
                 if not (count := count + 1) % _EVENTS_PER_CHECKPOINT:
                     await trio.lowlevel.checkpoint()  # one read can hold hundreds of events
+                elif not count % _EVENTS_PER_LOOK:
+                    await trio.lowlevel.checkpoint_if_cancelled()
                 self._emitting = False
                 if decoder.ended:
                     # The connection can be used again only if we read on to the end of the body.
