@@ -109,11 +109,11 @@ JOBS = [
     ("Tokens in a reply", tokens, 2000),
     ("Two-byte fragments of a call's arguments", fragments, 2000),
     ("Bytes in one line", line, 2_000_000),
-    ("Branches of `parallel`", branches, 3000),
+    ("Branches of `parallel`", branches, 10_000),  # with fewer, no full collection starts
     ("Branches joined with `/`", chain, 100),
     ("Items of `map`", items, 10_000),
     ("Depth of nested compositions", nested_stages, 20),
-    ("Depth of agents that call agents", nested_agents, 5),
+    ("Depth of agents that call agents", nested_agents, 20),
 ]
 
 
@@ -141,7 +141,8 @@ async def _measure(table, origin, what, prepare, size, ceiling, target):
     samples = [[await _cpu(job) for job in jobs] for _ in range(ROUNDS)]
     cpu = [statistics.median(column) for column in zip(*samples, strict=True)]
     peak = [await _peak(job) / 1e6 for job in jobs]
-    slower, bigger = cpu[1] / cpu[0], peak[1] / peak[0]
+    slower = statistics.median(large / small for small, large in samples)
+    bigger = peak[1] / peak[0]
     table.row(
         what,
         f"{size:,} → {10 * size:,}",

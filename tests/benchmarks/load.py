@@ -75,7 +75,7 @@ async def _latency(origin):
         for team in range(10)
     ]
     tree = parallel(*teams)
-    row("Cancel a tree of 100 agents", [await _cancel(tree, 100) for _ in range(100)], 100)
+    row("Cancel a tree of 100 agents", [await _cancel(tree, 100) for _ in range(300)], 100)
 
     agent = make_agent(Script(100_000).at(origin))
 
