@@ -110,9 +110,9 @@ def endless():
     return {"$": "range", "value": [0, 2**63, 1]}
 
 
-def failure(args=(), **attributes):
+def failure(args=(), cls="trio_agents.BudgetExceeded", **attributes):
     value = {
-        "classes": ["trio_agents.BudgetExceeded"],
+        "classes": [cls],
         "args": args or [],
         "attributes": attributes,
     }
@@ -126,7 +126,14 @@ def test_a_long_range_is_not_spelled_out():
 
 
 @pytest.mark.parametrize(
-    "value", [{"$": "tuple", "value": endless()}, failure(args=endless())["error"]]
+    "value",
+    [
+        {"$": "tuple", "value": endless()},
+        {"$": "dict", "value": [endless()]},
+        failure(args=endless())["error"],
+        failure(["", endless()], "builtins.ExceptionGroup")["error"],
+        failure(["", endless()], "builtins.SyntaxError")["error"],
+    ],
 )
 async def test_a_range_cannot_stand_for_a_stored_list(value):
     with pytest.raises(ContinuationError, match="expected a list"):

@@ -11,9 +11,10 @@ import attrs
 import jsonschema
 import pydantic
 import pytest
+from typing_extensions import TypeAliasType
 
-from tests.helpers import agent
-from trio_agents import CompositionError, OutputError, ToolError
+from tests.helpers import agent, stored
+from trio_agents import CompositionError, OutputError, ToolError, stage
 
 T = TypeVar("T")
 
@@ -92,6 +93,8 @@ class Login:
 
 
 Few = Annotated[list[pydantic.PositiveInt], pydantic.Field(max_length=2, description="Ids.")]
+Json = TypeAliasType("Json", "dict[str, Json] | list[Json] | int")
+Count = TypeAliasType("Count", Annotated[int, pydantic.Field(gt=0)])
 PET = Pet(born=datetime.date(2020, 1, 2), legs=4, owner=Owner(name="x"))
 VALUES = [
     (Review, Review([Finding(1)], "n")),
@@ -118,6 +121,9 @@ VALUES = [
     (Add | Mul, Mul([Add([1]), 2])),
     (Box[int] | Box[str], Box("x")),
     (Few, [1, 2]),
+    (Json, [{"a": [[1], {}]}]),
+    (Box[Json], Box([[2]])),
+    (list[Count], [1]),
 ]
 
 
@@ -137,6 +143,9 @@ async def test_a_value_fits_its_schema_and_comes_back_as_it_was(kind, value):
 @pytest.mark.parametrize(
     ("kind", "text", "complaint"),
     [
+        (Json, '[{"a": [1.5]}]', "fits no alternative"),
+        (list[Count], "[0]", "more than 0"),
+        (TypeAliasType("Code", Annotated[str, pydantic.Field(max_length=2)]), "abc", "at most 2"),
         (bool, '"false"', "expected true or false"),
         (bool, "1", "expected true or false"),
         (int, "3.7", "expected an integer"),
@@ -225,3 +234,43 @@ def test_descriptions_reach_the_schema():
 def test_a_type_that_cannot_be_described_is_refused_at_construction(kind, message):
     with pytest.raises(CompositionError, match=message):
         agent("a", output=kind)
+
+
+async def test_a_bound_behind_an_alias_is_described():
+    asker = agent("a", [1], output=list[Count])
+    await asker("go")
+    assert asker.model.requests[0].output["properties"]["value"]["items"]["exclusiveMinimum"] == 0
+
+
+@pytest.mark.parametrize("value", [Box[Json]([[1]]), Box[Count](0)])
+async def test_a_snapshot_holds_a_value_of_an_aliased_type(value):
+    async def same(box):
+        return box
+
+    same.__annotations__["box"], snapshots = value.__orig_class__, []
+    flow = stage(same) >> stage(same)
+    await flow.run(value, on_checkpoint=snapshots.append)
+    assert await flow(stored(snapshots[0])) == value
+
+
+class Not(TypedDict):
+    of: "Not | Twice | int"
+    op: Literal["not"]
+
+
+class Twice(TypedDict):
+    of: "Not | Twice | int"
+    op: Literal["twice"]
+
+
+async def test_unions_that_share_a_field_take_a_deep_value_in_good_time():
+    def nested(value):
+        for _ in range(60):  # to try both members at each level would take 2**60 steps
+            value = {"of": value, "op": "twice"}
+        return value
+
+    asker = agent("a", json.dumps(nested("x")), json.dumps(nested(1)), output=Not | Twice)
+    assert (
+        await asker.branch(agent("n", "no", input=Not), agent("t", "yes", input=Twice))("") == "yes"
+    )
+    assert "fits no alternative" in asker.model.requests[1].continuation.messages[-1].text

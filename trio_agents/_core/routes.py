@@ -51,7 +51,7 @@ class Routes:
         return index
 
     def _find(self, value: object) -> int | None:
-        if not (fits := [case for case in self._cases if _fits(value, case)]):
+        if not (fits := [case for case in self._cases if _fits(value, case, {})]):
             return None
         best = fits[0]
         for case in fits[1:]:
@@ -86,7 +86,7 @@ def _is_plain_class(case: Any) -> bool:
     return not is_literal(case) and not is_typeddict(case)
 
 
-def _fits(value: object, case: Any) -> bool:
+def _fits(value: object, case: Any, seen: dict[tuple[int, Any], bool]) -> bool:
     if is_literal(case):
         return any(type(value) is type(one) and value == one for one in get_args(case))
     if not is_typeddict(case):
@@ -94,9 +94,11 @@ def _fits(value: object, case: Any) -> bool:
     fields = fields_of(case)
     if not isinstance(value, dict) or not value.keys() <= fields.keys():
         return False
-    return all(
-        any(_fits(value[name], member) for member in _cases_of(field.kind))
-        if name in value
-        else not field.required
-        for name, field in fields.items()
-    )
+    if (id(value), case) not in seen:  # or cases that share a field would be exponential in depth
+        seen[id(value), case] = all(
+            any(_fits(value[name], member, seen) for member in _cases_of(field.kind))
+            if name in value
+            else not field.required
+            for name, field in fields.items()
+        )
+    return seen[id(value), case]

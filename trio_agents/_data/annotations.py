@@ -7,10 +7,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import types
 import typing
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import attrs
@@ -33,18 +34,28 @@ class Field:
     """What the constructor calls it."""
 
 
-def plain(kind: Any) -> Any:
-    """``kind`` without aliases, ``NewType``, ``Annotated`` and the like around it."""
+def layers(kind: Any) -> Iterator[Any]:
+    """``kind``, and what is under each alias, ``NewType``, ``Annotated`` and the like around it."""
+    yield kind
     origin = get_origin(kind)
     if origin in QUALIFIERS:
-        return plain(get_args(kind)[0])
-    if isinstance(kind, typing.NewType):
-        return plain(kind.__supertype__)
-    if isinstance(origin or kind, _ALIASES):
+        yield from layers(get_args(kind)[0])
+    elif isinstance(kind, typing.NewType):
+        yield from layers(kind.__supertype__)
+    elif is_alias(kind):
         alias = origin or kind
         bound = dict(zip(alias.__type_params__, get_args(kind), strict=False))
-        return plain(_substitute(alias.__value__, bound))
+        yield from layers(_substitute(_value_of(alias), bound))
+
+
+def plain(kind: Any) -> Any:
+    """``kind`` without any of those."""
+    *_, kind = layers(kind)
     return type(None) if kind is None else kind
+
+
+def is_alias(kind: Any) -> bool:
+    return isinstance(get_origin(kind) or kind, _ALIASES)
 
 
 def is_union(kind: Any) -> bool:
@@ -129,6 +140,12 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
 def return_type(function: Any) -> Any:
     """What ``function`` declares that it returns, if it is a function and does."""
     return hints_of(function).get("return", Any) if inspect.isfunction(function) else Any
+
+
+def _value_of(alias: Any) -> Any:
+    # Before Python 3.12, an alias can name itself only in a string.
+    scope = getattr(sys.modules.get(alias.__module__), "__dict__", {})
+    return _resolve(alias.__value__, scope, {alias.__name__: alias})
 
 
 def _closure(function: Any) -> dict[str, Any]:

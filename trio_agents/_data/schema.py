@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+from collections.abc import Callable
 from typing import Any, ForwardRef, get_args, get_origin
 
 import attrs
@@ -38,19 +39,25 @@ def is_object(kind: Any) -> bool:
 @attrs.define
 class _Describer:
     definitions: dict[str, Schema] = attrs.Factory(dict)
-    # Classes are written in place, and only those that contain themselves get a definition.
+    # Classes and aliases are written in place. Only those that contain themselves are defined.
     _open: set[Any] = attrs.Factory(set)
     _recursive: dict[Any, str] = attrs.Factory(dict)
     _unions: list[list[Schema]] = attrs.Factory(list)
 
     def describe(self, kind: Any, where: str) -> Schema:
-        schema = self._bare(kinds.plain(kind), where)
+        bare = kinds.plain(kind)
+        alias = next(filter(kinds.is_alias, kinds.layers(kind)), None)
+        if alias is None or kinds.is_record(bare):
+            schema = self._bare(bare, where)
+        else:
+            schema = self._once(alias, lambda: self._bare(bare, where))
         for note in constraints.notes_of(kind):
             if constraints.is_unknown_rule(note):
                 raise CompositionError(
                     f"{where} has a {type(note).__name__}, which would not be enforced. "
                     "Put the field in a Pydantic model, or check it yourself."
                 )
+        for note in constraints.notes_of(kind, aliased=True):
             schema |= constraints.keywords(note, schema)
         return schema
 
@@ -99,11 +106,15 @@ class _Describer:
         return {**schema, "propertyNames": names} if names else schema
 
     def _record(self, kind: Any, where: str) -> Schema:
+        return self._once(kind, lambda: self._fields(kind, where))
+
+    def _once(self, kind: Any, write: Callable[[], Schema]) -> Schema:
         if kind in self._open:
-            self._recursive.setdefault(kind, f"{kinds.name_of(kind)}{len(self._recursive) or ''}")
+            name = (get_origin(kind) or kind).__name__
+            self._recursive.setdefault(kind, f"{name}{len(self._recursive) or ''}")
         else:
             self._open.add(kind)
-            schema = self._fields(kind, where)
+            schema = write()
             self._open.remove(kind)
             if kind not in self._recursive:
                 return schema
@@ -180,5 +191,6 @@ def _exclusive(one: Schema, other: Schema) -> bool:
 def _unresolved(where: str, detail: str) -> CompositionError:
     return CompositionError(
         f"The annotation of {where} cannot be resolved: {detail}. "
-        "Define the type at the top level of its module, or do not write it as a string."
+        "Define the type at the top level of its module, or do not write it as a string. "
+        "One that contains itself must be a class, a `type` statement or a TypeAliasType."
     )

@@ -20,11 +20,13 @@ from trio_agents._data import annotations as kinds
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.files import File
 from trio_agents._data.jsonable import jsonable, refuse
-from trio_agents._data.strict import STRICT, STRINGS, structure
+from trio_agents._data.strict import STRINGS, make_converter, structure
 from trio_agents._data.usage import Usage
 
 Known = Mapping[str, Any]
 
+# Format 1 may hold a value that breaks a bound behind an alias, and must open all the same.
+_CONVERTER = make_converter(aliased_bounds=False)
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _STANDARD: dict[str, Any] = {cls.__name__: cls for cls in (*STRINGS, File, Usage)}
 
@@ -32,8 +34,12 @@ _STANDARD: dict[str, Any] = {cls.__name__: cls for cls in (*STRINGS, File, Usage
 def declared_classes(annotations: Iterable[Any]) -> Known:
     """The classes that appear in ``annotations`` or in their fields, by short and full name."""
     known: dict[str, Any] = {}
-    pending = list(annotations)
+    pending, aliases = list(annotations), []
     for kind in pending:
+        if alias := next(filter(kinds.is_alias, kinds.layers(kind)), None):
+            if alias in aliases:  # it may contain itself
+                continue
+            aliases.append(alias)
         kind = type(kind) if isinstance(kind, enum.Enum) else kinds.plain(kind)
         cls = get_origin(kind) or kind
         if kinds.is_record(cls) or kinds.is_pydantic(cls) or isinstance(cls, enum.EnumType):
@@ -75,7 +81,7 @@ def restore(data: Any, known: Known) -> Any:
         case "range", bounds:
             return range(*bounds)
         case "dict", pairs:
-            return dict(restore(pairs, known))
+            return dict(_restore_list(pair, known) for pair in pairs)
         case "Continuation", fields:
             return Continuation.from_jsonable(fields)
         case "Exception", fields:
@@ -83,7 +89,7 @@ def restore(data: Any, known: Known) -> Any:
         case kind, items if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](_restore_list(items, known))
         case kind, fields if kind in _STANDARD or kind in known:
-            return structure(STRICT, fields, _STANDARD.get(kind) or known[kind])
+            return structure(_CONVERTER, fields, _STANDARD.get(kind) or known[kind])
     raise TypeError(f"it is a {data['$']}, and the flow declares no such type")
 
 
@@ -170,6 +176,8 @@ def _restore_error(fields: Mapping[str, Any], known: Known) -> Exception:
     cls = next((loaded[name] for name in fields["classes"] if name in loaded), Exception)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     args = _restore_list(fields["args"], known)
+    if issubclass(builtin, BaseExceptionGroup | SyntaxError) and range in map(type, args[1:]):
+        raise TypeError("expected a list")  # these spell their second argument out
     error: Exception = builtin.__new__(cls, *args)
     builtin.__init__(error, *args)
     slots = _slots(cls)
