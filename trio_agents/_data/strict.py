@@ -90,7 +90,7 @@ def make_converter(
     *, omit_if_default: bool = False, aliased_bounds: bool = True
 ) -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True, omit_if_default=omit_if_default)
-    usual = {
+    usual: dict[Any, Callable[[Any, cattrs.Converter], Hook]] = {
         is_array: _array_hook,
         is_mapping: _mapping_hook,
         is_record: _record_hook,
