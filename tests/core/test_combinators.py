@@ -1,4 +1,5 @@
 import enum
+import functools
 import gc
 import threading
 import tracemalloc
@@ -162,6 +163,13 @@ async def test_fallback_never_overlaps_and_reports_every_failure(autojump_clock)
     with pytest.raises(AllFailed, match="Every branch failed") as raised:
         await fallback(step("a", errors[0], delay=99), step("b", errors[1], delay=1))("")
     assert (raised.value.exceptions, trio.current_time()) == (errors, 100)
+
+
+async def test_the_message_of_nested_races_does_not_grow_with_their_depth():
+    flow = functools.reduce(fallback, [step(f"s{n}", ValueError("why")) for n in range(10)])
+    with pytest.raises(AllFailed, match=r"the first with ValueError\('why'\)") as raised:
+        await flow("")
+    assert len(raised.value.message) < 100
 
 
 async def test_speculative_copies_differ_by_path(autojump_clock):

@@ -259,3 +259,52 @@ async def test_a_resumed_conversation_goes_only_to_its_provider(ran):
     with pytest.raises(ContinuationError, match="'scripted' and cannot go to 'other'"):
         await other(snapshot)
     assert (ran, other.model.requests) == (["count"], [])
+
+
+async def test_a_long_replay_gives_way_and_is_not_cut_short_by_a_call_still_pending(ran):
+    order, count, first = [], step("count"), refunder(ran, "first")
+
+    @stage
+    async def long(input):
+        for n in range(50):
+            await count(n)
+            order.append(n)
+        return await first(input)
+
+    async def other():
+        while True:
+            await trio.lowlevel.checkpoint()
+            order.append("other")
+
+    flow = long / refunder(ran, "second")
+    snapshot = await paused(flow.run("go"))
+    [call] = [call for call in snapshot.pending if "first" in call.path]
+    order.clear()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(other)
+        snapshot = await paused(flow.run(snapshot.approve(call.id)))
+        nursery.cancel_scope.cancel()
+    assert (ran.count(500), len(snapshot.pending)) == (1, 1)
+    assert "other" in order[order.index(0) : order.index(49)]
+
+
+async def test_a_replayed_winner_of_a_function_s_own_race_wins_again(ran, autojump_clock):
+    log, clerk = [], refunder(ran)
+    racers = step("fast", delay=1), step("slow", delay=2, log=log)
+
+    @stage
+    async def race(input):
+        async def run(racer):
+            await racer(input)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for racer in racers:
+                nursery.start_soon(run, racer)
+        return await clerk(input)
+
+    snapshot = await paused(race.run("go"))
+    log.clear()
+    for _ in range(20):  # Trio schedules at random
+        await paused(race.run(snapshot))
+    assert log == []

@@ -138,6 +138,22 @@ async def test_on_line_is_live_and_gets_text_from_both_outputs(kind, tmp_path):
     assert seen == ["one", "two\ufffd", "", "last"]
 
 
+async def test_a_flood_of_short_lines_gives_way_to_other_tasks(nursery):
+    runs = [0]
+
+    def note(line):
+        runs[-1] += 1
+
+    async def other():
+        while True:
+            await trio.lowlevel.checkpoint()
+            runs.append(0)
+
+    nursery.start_soon(other)
+    await run_command("yes | head -n 20000", on_line=note)
+    assert sum(runs) == 20_000 and max(runs) <= 512
+
+
 async def test_calls_of_on_line_never_overlap():
     calls = []
 

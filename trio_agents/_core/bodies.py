@@ -107,7 +107,10 @@ async def race(here: Invocation, input: object, racers: int, stagger: float) -> 
     if wins:
         return wins[0]
     ordered = [errors[position] for position in range(racers)]
-    raise AllFailed(f"Every branch failed, the first with {ordered[0]!r}. See .exceptions", ordered)
+    first = ordered[0]
+    while isinstance(first, ExceptionGroup):  # whose repr would double with each nested race
+        first = first.exceptions[0]
+    raise AllFailed(f"Every branch failed, the first with {first!r}. See .exceptions", ordered)
 
 
 async def loop(

@@ -81,7 +81,12 @@ class Entry:
         invocation, host, run = self.invocation, self.invocation.parent, self.invocation.run
         if host is None:
             return await self._perform_root()
-        if run.decisions and invocation.record.is_new and host.is_sequential():
+        if not invocation.record.is_new:
+            # A long replay gives way to other tasks. A racer does not: having won, it must again.
+            if host.is_sequential():
+                run.lull.count(0)  # this is progress, so the run does not pause in the middle
+                await trio.lowlevel.cancel_shielded_checkpoint()
+        elif run.decisions and host.is_sequential():
             # In a fixed order, a new call in place of an approved one is that one, changed.
             await check_approvals_were_reached(host, invocation.stage.name)
         if host.is_open and host.owns_current_task():
@@ -144,7 +149,7 @@ def _resume(
         continuation=contents.continuation or options.continuation,
     )
     invocation = _start(root, input, options)
-    invocation.run.id, invocation.run.decisions = contents.run, contents.decisions.copy()
+    invocation.run.resume(contents.run, contents.decisions)
     return invocation, input, options
 
 

@@ -96,11 +96,9 @@ async def check_approvals_were_reached(invocation: Invocation, name: str | None 
     run = invocation.run
     if not run.decisions or invocation.stage._parts:
         return
-    for child in invocation.record.children.values():
-        for record in child.walk() if child.stage is None and name in (None, child.name) else ():
-            if (decision := run.decisions.get(run.key_of(record))) and decision.approved:
-                detail = f"it has not called {child.name!r} again with the same input"
-                await run.abort(mismatch(invocation.stage.name, detail))
+    if (missed := run.unreached_approval(invocation.record, name)) is not None:
+        detail = f"it has not called {missed!r} again with the same input"
+        await run.abort(mismatch(invocation.stage.name, detail))
 
 
 @attrs.define

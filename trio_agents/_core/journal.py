@@ -60,6 +60,7 @@ class Record:
     # A combinator's finished children leave only their outputs, by position: a map has very many.
     _outputs: list[Any] = attrs.Factory(list)
     _stored_outputs: dict[str, Any] = attrs.Factory(dict)
+    _unstored: list[int] | None = None  # the positions since the last snapshot, if there was one
     # Calls from users' code wait here with their inputs until something needs their keys.
     _unkeyed: list[tuple[Record, object, trio.lowlevel.Task]] = attrs.Factory(list)
     _keys: Keys | None = None
@@ -114,6 +115,8 @@ class Record:
             outputs += [MISSING] * (position + 1 - len(outputs))
             outputs[position] = self.output
             del self.parent.children[self.key]
+            if self.parent._unstored is not None:
+                self.parent._unstored.append(position)
 
     def fail(self, error: Exception) -> None:
         self.error = error
@@ -140,7 +143,7 @@ class Record:
 
     def forget_children(self) -> None:
         self.children, self._unkeyed, self._failures = {}, [], []
-        self._outputs, self._stored_outputs, self._keys = [], {}, None
+        self._outputs, self._stored_outputs, self._keys, self._unstored = [], {}, None, None
 
     def rewind(self) -> None:
         """Prepare what is under this record for another attempt: what failed will run again."""
@@ -209,11 +212,13 @@ class Record:
         self._check_is_known()
         if self._unstorable is not None:
             raise _unstorable(self.name, "input", self._unstorable[1])
-        for position, output in enumerate(self._outputs):
+        for position in range(len(self._outputs)) if self._unstored is None else self._unstored:
+            output = self._outputs[position]
             if output is not MISSING and str(position) not in self._stored_outputs:
                 assert self.stage is not None
                 name = self.stage._part_at(position).name
                 self._stored_outputs[str(position)] = self.store(output, name, "output").data
+        self._unstored = []
         outcome = {}
         if self.output is not MISSING:
             self.output = self.store(self.output, self.name, "output")
@@ -221,7 +226,8 @@ class Record:
         elif self.error is not None and (self.caught or settled):
             # An error that cannot be made again is left out, and its stage runs again instead.
             with contextlib.suppress(ContinuationError):
-                outcome["error"] = self.store(self.error, self.name, "error").data
+                self.error = self.store(self.error, self.name, "error")
+                outcome["error"] = self.error.data
         outputs, exchange = self._stored_outputs.copy(), self.exchange
         return Entry(
             self.name, parent, self.key, self.usage, outputs, outcome, exchange, self.attempt

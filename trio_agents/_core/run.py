@@ -39,6 +39,8 @@ class Run:
         """Why ``scope`` was cancelled. The root raises it, where no stage can absorb it."""
         self.pausing = False
         self.decisions: dict[str, Decision] = {}
+        # Under each record, by their names, the loaded children that hold an approved call.
+        self._approved: dict[journal.Record, dict[str, list[journal.Record]]] = {}
         self.pending: dict[str, tuple[tuple[str, ...], int, PendingCall]] = {}
         """By id, each after what it is sorted by: its agent's path and its place in the reply."""
         self.changes = 1
@@ -59,6 +61,25 @@ class Run:
             keys.append(record.key)
             record = record.parent
         return hashlib.sha256(ascii(keys).encode()).hexdigest()[:32]
+
+    def resume(self, id: str, decisions: dict[str, Decision]) -> None:
+        self.id, self.decisions = id, decisions.copy()
+        for record in reversed(list(self.root.walk())) if decisions else ():
+            decision = decisions.get(self.key_of(record))
+            if record.parent and (record in self._approved or (decision and decision.approved)):
+                siblings = self._approved.setdefault(record.parent, {})
+                siblings.setdefault(record.name, []).append(record)
+
+    def unreached_approval(self, record: journal.Record, name: str | None) -> str | None:
+        """The name of a child that holds an approved call, and that the replay has not come to."""
+        by_name = self._approved.get(record, {})
+        for each in by_name if name is None else by_name.keys() & {name}:
+            children = by_name[each]
+            while children and children[-1].stage is not None:
+                children.pop()
+            if children:
+                return each
+        return None
 
     async def checkpoint(self) -> None:
         """Return once ``on_checkpoint`` has been given all that has happened so far."""

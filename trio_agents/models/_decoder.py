@@ -88,6 +88,7 @@ class Decoder(abc.ABC):
         """Set by the protocol's last event."""
         self._totals: tuple[int, int, int, int] | None = None
         self._tools = tools
+        self._tool_names: dict[str, str] = {}
         self._max_depth = max_depth
         self._call_ids: set[str] = set()
 
@@ -175,7 +176,10 @@ class Decoder(abc.ABC):
         return Call(id, self._tool_name(name))
 
     def _tool_name(self, name: object) -> str:
-        return next((t.name for t in self._tools if wire_name(t.name) == name), string(name))
+        if not self._tool_names:
+            for tool in self._tools:
+                self._tool_names.setdefault(wire_name(tool.name), tool.name)
+        return self._tool_names.get(string(name), string(name))
 
     def _add_arguments(self, call: Call, fragment: object) -> None:
         """Take a piece of JSON text, or the whole value."""

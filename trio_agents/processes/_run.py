@@ -14,6 +14,7 @@ from trio_agents.processes._child import check_size, check_stdin, open_child
 from trio_agents.processes._launch import Launch, StrPath
 from trio_agents.processes._pipes import Output
 
+_LINES_PER_TURN = 256
 LONGEST_LOG_LINE = 1 << 20
 
 
@@ -95,9 +96,11 @@ class _Log:
         with trio.CancelScope(shield=True):  # lines that were read are passed on, even if cancelled
             await self.turn.acquire()
         try:
-            for line in lines:
+            for count, line in enumerate(lines, 1):
                 if inspect.isawaitable(result := self.on_line(line.decode(errors="replace"))):
                     await result
+                if not count % _LINES_PER_TURN:  # one read can hold tens of thousands
+                    await trio.lowlevel.cancel_shielded_checkpoint()
         finally:
             self.turn.release()
 
