@@ -209,7 +209,14 @@ async def test_signed_thinking_in_the_content_goes_back_signed(text):
     signed = {"type": "thinking", "thinking": [], "signature": "S"}
     steps = [chat_delta(content=[block]), chat_delta(content=[signed]), chat_delta(content="ok")]
     sent = await encode(OpenAIChat, after(await decode(OpenAIChat, *steps, DONE)))
-    assert sent["messages"][1]["content"][0] == block | {"signature": "S"}
+    said = {"type": "text", "text": "ok"}
+    assert sent["messages"][1]["content"] == [block | {"signature": "S"}, said]
+
+
+async def test_a_reply_of_nothing_but_reasoning_is_left_out():
+    reply = await decode(OpenAIChat, chat_delta(reasoning="hm"), *chat_end())
+    sent = await encode(OpenAIChat, after(reply))
+    assert [message["role"] for message in sent["messages"]] == ["user", "user"]
 
 
 @pytest.mark.parametrize("field", ["executed_tools", "images"])

@@ -163,24 +163,22 @@ async def test_a_burst_stops_within_a_few_events_of_being_cancelled():
 
 @attrs.define
 class Wrapped(httpx2.AsyncByteStream):
-    """As instrumentation might wrap a body: in an iterator that is no generator."""
+    """As a cache might wrap a body."""
 
     stream: httpx2.AsyncByteStream
-    chunks: object = None
+    is_whole: bool = False
 
-    def __aiter__(self):
-        self.chunks = aiter(self.stream)
-        return self
-
-    async def __anext__(self):
-        return await anext(self.chunks)
+    async def __aiter__(self):
+        async for chunk in self.stream:
+            yield chunk
+        self.is_whole = True
 
     async def aclose(self):
         await self.stream.aclose()
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-async def test_leaving_a_burst_parses_the_rest_only_if_nothing_else_would_unwind_it(
+async def test_leaving_a_burst_parses_the_rest_only_for_an_application_s_own_layer(
     wrapped, nursery
 ):
     data, responses = event(chat_delta(content="Hi")), []
@@ -199,6 +197,7 @@ async def test_leaving_a_burst_parses_the_rest_only_if_nothing_else_would_unwind
     async with httpx2.AsyncClient(event_hooks={"response": [note]}, trust_env=False) as client:
         await leave_at_the_first_delta(OpenAIChat("m", base_url=url, http_client=client))
     assert responses[0].num_bytes_downloaded == len(data) * (50 if wrapped else 1)
+    assert not (wrapped and responses[0].stream.is_whole)
 
 
 @pytest.mark.parametrize("leave", [by_breaking, by_cancelling_the_reader])

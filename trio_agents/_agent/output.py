@@ -42,7 +42,7 @@ class Output:
     def read(self, text: str) -> Any:
         """The value in a model's answer. Raises `Invalid`, in words meant for the model."""
         if self.schema is None:
-            return text if self.kind is str else structure(STRICT, text, self.kind)
+            return text
         try:
             data = _parse(text)
         except ValueError as error:

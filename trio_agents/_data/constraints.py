@@ -3,9 +3,9 @@
 import operator
 import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-from trio_agents._data.annotations import QUALIFIERS, layers
+from trio_agents._data.annotations import QUALIFIERS
 
 # By attribute: the JSON Schema keyword, the words for the model, and the test.
 _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], object]]] = {
@@ -20,20 +20,13 @@ _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], object]]] = {
 }
 
 
-def notes_of(kind: Any, *, aliased: bool = False) -> Iterator[Any]:
-    """What ``Annotated`` adds to ``kind``, with the parts of each ``Field``.
-
-    With ``aliased``, what stands behind an alias or a ``NewType`` comes first.
-    """
-    notes: list[Any] = []
-    for layer in layers(kind):
-        if get_origin(layer) is Annotated:
-            notes[:0] = get_args(layer)[1:]
-        elif not aliased and get_origin(layer) not in QUALIFIERS:
-            break
-    for note in notes:
-        yield note
-        yield from getattr(note, "metadata", ())
+def notes_of(kind: Any) -> Iterator[Any]:
+    """What ``Annotated`` adds to ``kind``, with the parts of each ``Field``."""
+    while get_origin(kind) in QUALIFIERS:
+        kind, *notes = get_args(kind)
+        for note in notes:
+            yield note
+            yield from getattr(note, "metadata", ())
 
 
 def bounds_of(note: object) -> dict[str, Any]:

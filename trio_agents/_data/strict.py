@@ -16,8 +16,6 @@ import re
 import reprlib
 import uuid
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from functools import partial
 from typing import Any, get_args, get_origin
 
 import cattrs
@@ -38,9 +36,6 @@ from trio_agents._data.annotations import (
 )
 
 Hook = Callable[[Any, Any], Any]
-
-# In one `structure`, by a datum's id and a union: the datum, its value, and its fault if any.
-_SETTLED: ContextVar[dict[tuple[int, Any], tuple[Any, Any, str | None]]] = ContextVar("settled")
 
 
 def _datetime(text: str) -> datetime.datetime:
@@ -77,25 +72,20 @@ class Invalid(ValueError):
 
 def structure(converter: cattrs.Converter, data: object, kind: Any) -> Any:
     """Convert JSON data to ``kind``, or raise `Invalid`."""
-    token = _SETTLED.set({})
     try:
         return converter.structure(data, kind)
     except Exception as error:  # a class's own validators may raise anything
         raise Invalid(_explain(error)) from None
-    finally:
-        _SETTLED.reset(token)
 
 
-def make_converter(
-    *, omit_if_default: bool = False, aliased_bounds: bool = True
-) -> cattrs.Converter:
+def make_converter(*, omit_if_default: bool = False) -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True, omit_if_default=omit_if_default)
-    usual: dict[Any, Callable[[Any, cattrs.Converter], Hook]] = {
+    usual = {
         is_array: _array_hook,
         is_mapping: _mapping_hook,
         is_record: _record_hook,
         is_union: _union_hook,
-        lambda kind: plain(kind) is not kind: partial(_annotated_hook, aliased=aliased_bounds),
+        lambda kind: plain(kind) is not kind: _annotated_hook,
     }
     for applies, make in usual.items():
         converter.register_structure_hook_factory(applies, make)
@@ -194,9 +184,9 @@ def _each(converter: cattrs.Converter, kind: Any, items: Any) -> list[Any]:
     return values
 
 
-def _annotated_hook(kind: Any, converter: cattrs.Converter, aliased: bool) -> Hook:
-    bare, notes = plain(kind), constraints.notes_of(kind, aliased=aliased)
-    bounds = [b for note in notes for b in constraints.bounds_of(note).items()]
+def _annotated_hook(kind: Any, converter: cattrs.Converter) -> Hook:
+    bare = plain(kind)
+    bounds = [b for note in constraints.notes_of(kind) for b in constraints.bounds_of(note).items()]
     return lambda data, _: constraints.check(converter.structure(data, bare), bounds)
 
 
@@ -266,35 +256,21 @@ def _union_hook(kind: Any, converter: cattrs.Converter) -> Hook:
             return None
         if len(members) == 1:
             return converter.structure(data, members[0])
-        # Alternatives that share a field would each convert it, which is exponential in the depth.
-        settled, key = _SETTLED.get(), (id(data), kind)
-        if key not in settled:
-            settled[key] = data, *_choose(converter, data, members)
-        _, value, fault = settled[key]
-        if fault is not None:
-            raise ValueError(fault)
-        return value
+        fits, faults = [], []
+        for member in members:
+            try:
+                fits.append((member, converter.structure(data, member)))
+            except Exception as error:
+                faults.append(f"as {name_of(member)}: {_explain(error)}"[:500])
+        if not fits:
+            raise ValueError(f"fits no alternative ({'; '.join(faults)})")
+        names = {name_of(member) for member, _ in fits if is_record(member) or is_pydantic(member)}
+        if len(names) > 1:
+            raise ValueError(f"could be {' or '.join(sorted(names))}: say which in {TAG!r}")
+        exact = (value for _, value in fits if type(value) is type(data) and not names)
+        return next(exact, fits[0][1])
 
     return hook
-
-
-def _choose(
-    converter: cattrs.Converter, data: object, members: list[Any]
-) -> tuple[Any, str | None]:
-    """The value as the member that it fits, or else what is wrong."""
-    fits, faults = [], []
-    for member in members:
-        try:
-            fits.append((member, converter.structure(data, member)))
-        except Exception as error:
-            faults.append(f"as {name_of(member)}: {_explain(error)}"[:500])
-    if not fits:
-        return None, f"fits no alternative ({'; '.join(faults)})"
-    names = {name_of(member) for member, _ in fits if is_record(member) or is_pydantic(member)}
-    if len(names) > 1:
-        return None, f"could be {' or '.join(sorted(names))}: say which in {TAG!r}"
-    exact = (value for _, value in fits if type(value) is type(data) and not names)
-    return next(exact, fits[0][1]), None
 
 
 STRICT = make_converter()

@@ -23,7 +23,6 @@ from trio_agents.models._sse import EventSplitter
 _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 2**20
-_MAX_LAYERS = 16
 _EVENTS_PER_CHECKPOINT, _EVENTS_PER_LOOK = 64, 8
 _HEADERS = {
     "accept": "text/event-stream",
@@ -243,15 +242,15 @@ async def _abandon(response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> 
 
 
 def _source(chunks: AsyncGenerator[bytes]) -> AsyncGenerator[bytes] | None:
-    """The generator of httpcore2's that ``chunks`` is suspended over, if it can be found.
+    """The generator of httpcore2's that ``chunks`` is suspended over, if only httpx2's are between.
 
-    That one closes what is under it, but httpx2 neither closes it nor offers a way to it.
+    That one closes what is under it, but httpx2 neither closes it nor offers a way to it. An
+    application's own layer would take the early end for a whole body.
     """
-    layer: Any = chunks
-    for _ in range(_MAX_LAYERS):
+    layer: Any = chunks if inspect.isasyncgen(chunks) else None
+    while layer is not None and layer.ag_frame is not None:
+        package = layer.ag_frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "httpx2":
+            return cast("AsyncGenerator[bytes]", layer) if package == "httpcore2" else None
         layer = next(filter(inspect.isasyncgen, gc.get_referents(layer)), None)
-        if layer is None or layer.ag_frame is None:
-            break
-        if layer.ag_frame.f_globals.get("__package__") == "httpcore2._async":
-            return cast("AsyncGenerator[bytes]", layer)
     return None
