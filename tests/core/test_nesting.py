@@ -3,7 +3,7 @@ import contextvars
 import pytest
 import trio
 
-from tests.helpers import after, agent, only, read, said, step
+from tests.helpers import after, agent, approve_all, only, paused, read, said, step
 from trio_agents import (
     Agent,
     AgentError,
@@ -12,6 +12,7 @@ from trio_agents import (
     Context,
     Progress,
     RequestStarted,
+    StageFinished,
     Token,
     ToolCall,
     ToolStarted,
@@ -20,6 +21,7 @@ from trio_agents import (
     first_of,
     parallel,
     stage,
+    tool,
 )
 
 
@@ -263,3 +265,32 @@ async def test_a_request_that_was_never_sent_uses_no_budget():
     keyless = Agent("keyless", model="anthropic:claude")
     result = await fallback(keyless, agent("b", "ok")).run("go", budget=Budget(requests=1))
     assert (result.usage.requests, list(result.usage.by_model)) == (1, ["scripted:model"])
+
+
+async def test_tokens_that_are_used_up_do_not_stop_the_calls_already_asked_for():
+    with pytest.raises(BudgetExceeded, match="tokens=1") as raised:
+        await endless("a").run("go", budget=Budget(tokens=1))
+    assert (raised.value.usage.requests, raised.value.usage.tool_calls) == (1, 1)
+
+
+async def test_a_retried_stage_counts_from_nothing_and_its_caller_counts_every_attempt():
+    flow = agent("a", ValueError(), "ok").retry(2)
+    events = await read(flow.session("go"))
+    assert [event.usage.requests for event in only(StageFinished, events)] == [1, 1, 2]
+
+
+async def test_a_resumed_run_has_only_the_tokens_that_were_left():
+    gated = tool(ping, needs_approval=True)
+    clerk = agent("a", ToolCall("ping"), "done", tools=[gated])
+    snapshot = await paused(clerk.run("go", budget=Budget(tokens=1)))
+    with pytest.raises(BudgetExceeded, match="tokens=1"):
+        await clerk.run(approve_all(snapshot))
+
+
+async def test_a_map_keeps_no_count_for_each_item_that_has_finished():
+    @stage
+    async def look(input, ctx: Context):
+        return len(ctx._invocation.parent.record.tally._owing)
+
+    flow = step("items", ["x"] * 9) >> (agent("a", "ok", repeat=True) >> look).map(limit=1)
+    assert await flow("") == [0] * 9

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from trio_agents._data.usage import NO_USAGE, Usage
 
 # Each number is under its model, if it has one, and its field of `Usage`.
 _Counts: TypeAlias = dict[tuple[str | None, str], int]
+_LOCK = threading.RLock()  # a tool's thread, or a signal handler, may ask for a total
 
 
 class Tally:
@@ -30,30 +32,32 @@ class Tally:
 
     def add(self, model: str | None, fields: Mapping[str, int]) -> None:
         counts = {(model, field): number for field, number in fields.items() if number}
-        _merge(self._counts, counts)
-        if self._root is not None:
-            _merge(self._root._counts, counts)
-        tally = self
-        while tally._parent is not None and tally not in tally._parent._owing:
-            tally._parent._owing[tally] = None
-            tally = tally._parent
+        with _LOCK:
+            _merge(self._counts, counts)
+            if self._root is not None:
+                _merge(self._root._counts, counts)
+            tally = self
+            while tally._parent is not None and tally not in tally._parent._owing:
+                tally._parent._owing[tally] = None
+                tally = tally._parent
 
     def total(self) -> Usage:
-        """It changes nothing and copies what it reads, since a tool's thread may ask."""
-        counts, below = self._counts.copy(), list(self._owing)
-        for tally in below:
-            _merge(counts, tally._counts.copy())
-            below += tally._owing
-        return self.settled + _usage(counts) if counts else self.settled
+        with _LOCK:
+            counts, below = self._counts.copy(), list(self._owing)
+            for tally in below:
+                _merge(counts, tally._counts)
+                below += tally._owing
+            return self.settled + _usage(counts) if counts else self.settled
 
     def settle(self) -> None:
         """Hand the counts to the parent, so that it need not keep this."""
-        if self._parent is not None:
-            _merge(self._parent._counts, self._counts)
-            if not self._owing:
-                self._parent._owing.pop(self, None)
-        if self._counts:
-            self.settled, self._counts = self.settled + _usage(self._counts), {}
+        with _LOCK:
+            if self._parent is not None:
+                _merge(self._parent._counts, self._counts)
+                if not self._owing:
+                    self._parent._owing.pop(self, None)
+            if self._counts:
+                self.settled, self._counts = self.settled + _usage(self._counts), {}
 
 
 def _merge(counts: _Counts, more: _Counts) -> None:
