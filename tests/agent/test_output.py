@@ -94,7 +94,14 @@ class Login:
 
 Few = Annotated[list[pydantic.PositiveInt], pydantic.Field(max_length=2, description="Ids.")]
 Json = TypeAliasType("Json", "dict[str, Json] | list[Json] | int")
-Count = TypeAliasType("Count", Annotated[int, pydantic.Field(gt=0)])
+Kids = TypeAliasType("Kids", "list[Node]")
+
+
+@dataclasses.dataclass
+class Node:
+    kids: Annotated[Kids, pydantic.Field(max_length=2)]
+
+
 PET = Pet(born=datetime.date(2020, 1, 2), legs=4, owner=Owner(name="x"))
 VALUES = [
     (Review, Review([Finding(1)], "n")),
@@ -123,7 +130,8 @@ VALUES = [
     (Few, [1, 2]),
     (Json, [{"a": [[1], {}]}]),
     (Box[Json], Box([[2]])),
-    (list[Count], [1]),
+    (Kids, [Node([Node([])])]),
+    (Annotated[decimal.Decimal, pydantic.Field(multiple_of=0.1)], decimal.Decimal("0.3")),
 ]
 
 
@@ -144,8 +152,7 @@ async def test_a_value_fits_its_schema_and_comes_back_as_it_was(kind, value):
     ("kind", "text", "complaint"),
     [
         (Json, '[{"a": [1.5]}]', "fits no alternative"),
-        (list[Count], "[0]", "more than 0"),
-        (TypeAliasType("Code", Annotated[str, pydantic.Field(max_length=2)]), "abc", "at most 2"),
+        (Annotated[float, pydantic.Field(multiple_of=0.1)], "0.35", "a multiple of 0.1"),
         (bool, '"false"', "expected true or false"),
         (bool, "1", "expected true or false"),
         (int, "3.7", "expected an integer"),
@@ -236,21 +243,34 @@ def test_a_type_that_cannot_be_described_is_refused_at_construction(kind, messag
         agent("a", output=kind)
 
 
-async def test_a_bound_behind_an_alias_is_described():
-    asker = agent("a", [1], output=list[Count])
+async def test_an_alias_that_recurs_through_a_class_is_written_in_place():
+    asker = agent("a", [], output=Kids)
     await asker("go")
-    assert asker.model.requests[0].output["properties"]["value"]["items"]["exclusiveMinimum"] == 0
+    node = asker.model.requests[0].output["$defs"]["Node"]
+    assert node["properties"]["kids"]["maxItems"] == 2
 
 
-@pytest.mark.parametrize("value", [Box[Json]([[1]]), Box[Count](0)])
-async def test_a_snapshot_holds_a_value_of_an_aliased_type(value):
-    async def same(box):
-        return box
+@pytest.mark.parametrize("kind", [Json, TypeAliasType("Odd", "int[str] | list[int]")])
+async def test_a_stage_that_declares_an_alias_can_be_stored(kind):
+    async def same(value: kind):
+        return value
 
-    same.__annotations__["box"], snapshots = value.__orig_class__, []
-    flow = stage(same) >> stage(same)
-    await flow.run(value, on_checkpoint=snapshots.append)
-    assert await flow(stored(snapshots[0])) == value
+    flow, snapshots = stage(same) >> stage(same), []
+    await flow.run([[1]], on_checkpoint=snapshots.append)
+    assert await flow(stored(snapshots[0])) == [[1]]
+
+
+async def test_a_rejected_member_of_a_union_cannot_change_the_value():
+    @dataclasses.dataclass
+    class Picky:
+        items: list[int] | str
+
+        def __post_init__(self):
+            self.items.sort()
+            raise ValueError("no")
+
+    asker = agent("a", '{"items": [2, 1]}', output=Picky | dict[str, list[int] | str])
+    assert await asker("go") == {"items": [2, 1]}
 
 
 class Not(TypedDict):

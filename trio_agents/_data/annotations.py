@@ -145,7 +145,10 @@ def return_type(function: Any) -> Any:
 def _value_of(alias: Any) -> Any:
     # Before Python 3.12, an alias can name itself only in a string.
     scope = getattr(sys.modules.get(alias.__module__), "__dict__", {})
-    return _resolve(alias.__value__, scope, {alias.__name__: alias})
+    try:
+        return _resolve(alias.__value__, scope, {alias.__name__: alias})
+    except (TypeError, SyntaxError):  # such as a string that only a type checker can read
+        return alias.__value__
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -1,11 +1,23 @@
 """Bounds in ``Annotated``, as Pydantic's ``Field`` and ``annotated_types`` write them."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any, get_args, get_origin
 
 from trio_agents._data.annotations import QUALIFIERS
+
+
+def _is_multiple(value: Any, step: Any) -> bool:
+    # In binary 0.3 is no multiple of 0.1, and a Decimal cannot be divided by a float.
+    for pair in (value, step), (Decimal(str(value)), Decimal(str(step))):
+        with contextlib.suppress(TypeError, ArithmeticError):
+            if not operator.mod(*pair):
+                return True
+    return False
+
 
 # By attribute: the JSON Schema keyword, the words for the model, and the test.
 _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], object]]] = {
@@ -13,7 +25,7 @@ _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], object]]] = {
     "ge": ("minimum", "at least {}", operator.ge),
     "lt": ("exclusiveMaximum", "less than {}", operator.lt),
     "le": ("maximum", "at most {}", operator.le),
-    "multiple_of": ("multipleOf", "a multiple of {}", lambda value, n: not value % n),
+    "multiple_of": ("multipleOf", "a multiple of {}", _is_multiple),
     "min_length": ("minLength", "a length of at least {}", lambda value, n: len(value) >= n),
     "max_length": ("maxLength", "a length of at most {}", lambda value, n: len(value) <= n),
     "pattern": ("pattern", "a match of {}", lambda value, pattern: re.search(pattern, value)),

@@ -40,24 +40,24 @@ def is_object(kind: Any) -> bool:
 class _Describer:
     definitions: dict[str, Schema] = attrs.Factory(dict)
     # Classes and aliases are written in place. Only those that contain themselves are defined.
-    _open: set[Any] = attrs.Factory(set)
+    _classes: set[Any] = attrs.Factory(set)
+    _aliases: set[Any] = attrs.Factory(set)
     _recursive: dict[Any, str] = attrs.Factory(dict)
     _unions: list[list[Schema]] = attrs.Factory(list)
 
     def describe(self, kind: Any, where: str) -> Schema:
         bare = kinds.plain(kind)
         alias = next(filter(kinds.is_alias, kinds.layers(kind)), None)
-        if alias is None or kinds.is_record(bare):
+        if alias is None:
             schema = self._bare(bare, where)
         else:
-            schema = self._once(alias, lambda: self._bare(bare, where))
+            schema = self._once(alias, self._aliases, lambda: self._bare(bare, where))
         for note in constraints.notes_of(kind):
             if constraints.is_unknown_rule(note):
                 raise CompositionError(
                     f"{where} has a {type(note).__name__}, which would not be enforced. "
                     "Put the field in a Pydantic model, or check it yourself."
                 )
-        for note in constraints.notes_of(kind, aliased=True):
             schema |= constraints.keywords(note, schema)
         return schema
 
@@ -106,16 +106,20 @@ class _Describer:
         return {**schema, "propertyNames": names} if names else schema
 
     def _record(self, kind: Any, where: str) -> Schema:
-        return self._once(kind, lambda: self._fields(kind, where))
+        # Where an alias comes round to itself through a class, the class gets the definition.
+        outside, self._aliases = self._aliases, set()
+        schema = self._once(kind, self._classes, lambda: self._fields(kind, where))
+        self._aliases = outside
+        return schema
 
-    def _once(self, kind: Any, write: Callable[[], Schema]) -> Schema:
-        if kind in self._open:
+    def _once(self, kind: Any, unfinished: set[Any], write: Callable[[], Schema]) -> Schema:
+        if kind in unfinished:
             name = (get_origin(kind) or kind).__name__
             self._recursive.setdefault(kind, f"{name}{len(self._recursive) or ''}")
         else:
-            self._open.add(kind)
+            unfinished.add(kind)
             schema = write()
-            self._open.remove(kind)
+            unfinished.remove(kind)
             if kind not in self._recursive:
                 return schema
             self.definitions[self._recursive[kind]] = schema

@@ -16,6 +16,7 @@ import re
 import reprlib
 import uuid
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, get_args, get_origin
 
 import cattrs
@@ -36,6 +37,9 @@ from trio_agents._data.annotations import (
 )
 
 Hook = Callable[[Any, Any], Any]
+
+# In one `structure`, by a datum's id and a union: the datum, the member that it is, or its fault.
+_CHOSEN: ContextVar[dict[tuple[int, Any], tuple[Any, Any, str]]] = ContextVar("chosen")
 
 
 def _datetime(text: str) -> datetime.datetime:
@@ -72,10 +76,13 @@ class Invalid(ValueError):
 
 def structure(converter: cattrs.Converter, data: object, kind: Any) -> Any:
     """Convert JSON data to ``kind``, or raise `Invalid`."""
+    token = _CHOSEN.set({})
     try:
         return converter.structure(data, kind)
     except Exception as error:  # a class's own validators may raise anything
         raise Invalid(_explain(error)) from None
+    finally:
+        _CHOSEN.reset(token)
 
 
 def make_converter(*, omit_if_default: bool = False) -> cattrs.Converter:
@@ -256,21 +263,39 @@ def _union_hook(kind: Any, converter: cattrs.Converter) -> Hook:
             return None
         if len(members) == 1:
             return converter.structure(data, members[0])
+        # Members that share a field each convert it. Unless its own choice is made only once,
+        # that is exponential in the depth. Values are made afresh, as a class may change them.
+        chosen, key = _CHOSEN.get(), (id(data), kind)
+        if key in chosen:
+            _, member, fault = chosen[key]
+            if fault:
+                raise ValueError(fault)
+            return converter.structure(data, member)
         fits, faults = [], []
         for member in members:
             try:
                 fits.append((member, converter.structure(data, member)))
             except Exception as error:
                 faults.append(f"as {name_of(member)}: {_explain(error)}"[:500])
-        if not fits:
-            raise ValueError(f"fits no alternative ({'; '.join(faults)})")
-        names = {name_of(member) for member, _ in fits if is_record(member) or is_pydantic(member)}
-        if len(names) > 1:
-            raise ValueError(f"could be {' or '.join(sorted(names))}: say which in {TAG!r}")
-        exact = (value for _, value in fits if type(value) is type(data) and not names)
-        return next(exact, fits[0][1])
+        member, value, fault = _best(data, fits, faults)
+        if isinstance(data, dict | list):
+            chosen[key] = data, member, fault
+        if fault:
+            raise ValueError(fault)
+        return value
 
     return hook
+
+
+def _best(data: object, fits: list[tuple[Any, Any]], faults: list[str]) -> tuple[Any, Any, str]:
+    """A union's member and the value that it makes of ``data``, or else what is wrong."""
+    if not fits:
+        return None, None, f"fits no alternative ({'; '.join(faults)})"
+    names = {name_of(member) for member, _ in fits if is_record(member) or is_pydantic(member)}
+    if len(names) > 1:
+        return None, None, f"could be {' or '.join(sorted(names))}: say which in {TAG!r}"
+    exact = (fit for fit in fits if type(fit[1]) is type(data) and not names)
+    return *next(exact, fits[0]), ""
 
 
 STRICT = make_converter()

@@ -20,13 +20,11 @@ from trio_agents._data import annotations as kinds
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.files import File
 from trio_agents._data.jsonable import jsonable, refuse
-from trio_agents._data.strict import STRINGS, make_converter, structure
+from trio_agents._data.strict import STRICT, STRINGS, structure
 from trio_agents._data.usage import Usage
 
 Known = Mapping[str, Any]
 
-# Format 1 may hold a value that breaks a bound behind an alias, and must open all the same.
-_CONVERTER = make_converter(aliased_bounds=False)
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _STANDARD: dict[str, Any] = {cls.__name__: cls for cls in (*STRINGS, File, Usage)}
 
@@ -89,7 +87,7 @@ def restore(data: Any, known: Known) -> Any:
         case kind, items if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](_restore_list(items, known))
         case kind, fields if kind in _STANDARD or kind in known:
-            return structure(_CONVERTER, fields, _STANDARD.get(kind) or known[kind])
+            return structure(STRICT, fields, _STANDARD.get(kind) or known[kind])
     raise TypeError(f"it is a {data['$']}, and the flow declares no such type")
 
 
