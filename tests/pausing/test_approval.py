@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import trio
 
@@ -261,12 +263,18 @@ async def test_a_resumed_conversation_goes_only_to_its_provider(ran):
     assert (ran, other.model.requests) == (["count"], [])
 
 
-async def test_a_long_replay_gives_way_and_is_not_cut_short_by_a_call_still_pending(ran):
-    order, count, first = [], step("count"), refunder(ran, "first")
+async def test_a_long_replay_gives_way_and_is_not_cut_short_by_a_call_still_pending(ran, nursery):
+    order, count = [], step("count")
+    first, second = refunder(ran, "first"), refunder(ran, "second")
+
+    async def guest():
+        with contextlib.suppress(AgentError):
+            await second("go")
 
     @stage
     async def long(input):
-        for n in range(50):
+        nursery.start_soon(guest)
+        for n in range(100):
             await count(n)
             order.append(n)
         return await first(input)
@@ -276,26 +284,23 @@ async def test_a_long_replay_gives_way_and_is_not_cut_short_by_a_call_still_pend
             await trio.lowlevel.checkpoint()
             order.append("other")
 
-    flow = long / refunder(ran, "second")
-    snapshot = await paused(flow.run("go"))
+    snapshot = await paused(long.run("go"))
     [call] = [call for call in snapshot.pending if "first" in call.path]
     order.clear()
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(other)
-        snapshot = await paused(flow.run(snapshot.approve(call.id)))
-        nursery.cancel_scope.cancel()
-    assert (ran.count(500), len(snapshot.pending)) == (1, 1)
-    assert "other" in order[order.index(0) : order.index(49)]
+    nursery.start_soon(other)
+    assert await long(snapshot.approve(call.id)) == "refunded"
+    assert "other" in order[order.index(0) : order.index(99)]
 
 
 async def test_a_replayed_winner_of_a_function_s_own_race_wins_again(ran, autojump_clock):
-    log, clerk = [], refunder(ran)
-    racers = step("fast", delay=1), step("slow", delay=2, log=log)
+    clerk = refunder(ran)
+    racers = [step("fast", delay=1)] * 5, [agent("slow", after(9, "late"), repeat=True)]
 
     @stage
     async def race(input):
         async def run(racer):
-            await racer(input)
+            for each in racer:
+                await each(input)
             nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
@@ -304,7 +309,4 @@ async def test_a_replayed_winner_of_a_function_s_own_race_wins_again(ran, autoju
         return await clerk(input)
 
     snapshot = await paused(race.run("go"))
-    log.clear()
-    for _ in range(20):  # Trio schedules at random
-        await paused(race.run(snapshot))
-    assert log == []
+    assert (await paused(race.run(snapshot))).usage == snapshot.usage

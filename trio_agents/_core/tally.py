@@ -43,11 +43,13 @@ class Tally:
 
     def total(self) -> Usage:
         with _LOCK:
+            if not (self._counts or self._owing):
+                return self.settled
             counts, below = self._counts.copy(), list(self._owing)
             for tally in below:
                 _merge(counts, tally._counts)
                 below += tally._owing
-            return self.settled + _usage(counts) if counts else self.settled
+            return self.settled + _usage(counts)
 
     def settle(self) -> None:
         """Hand the counts to the parent, so that it need not keep this."""
