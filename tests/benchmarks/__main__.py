@@ -3,11 +3,13 @@
 python -m tests.benchmarks [section ...]
 """
 
+import multiprocessing
 import os
 import platform
 import re
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.benchmarks import commands, compare, decoders, growth, load
@@ -26,6 +28,11 @@ SECTIONS = {
 }
 
 
+def _run(name):
+    with serving() as origin:
+        return SECTIONS[name](origin)
+
+
 def main(names):
     if unknown := [name for name in names if name not in SECTIONS]:
         sys.exit(f"There is no section {unknown[0]!r}. Choose from: {', '.join(SECTIONS)}.")
@@ -34,13 +41,15 @@ def main(names):
     processor = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
     print(
         f"{os.cpu_count()} cores of {processor[1] if processor else platform.machine()}, "
-        f"Python {platform.python_version()}, load average {os.getloadavg()[0]:.1f}"
+        f"Python {platform.python_version()}, load average {os.getloadavg()[0]:.1f}",
+        flush=True,
     )
+    # Each in a new process, so that none inherits the heap of another.
     missed = []
-    with serving() as origin:
-        for name in names or SECTIONS:
-            print(f"\n## {name}\n", flush=True)
-            if not SECTIONS[name](origin):
+    for name in names or SECTIONS:
+        print(f"\n## {name}\n", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            if not process.submit(_run, name).result():
                 missed.append(name)
     if missed:
         sys.exit(f"\nTargets were missed in: {', '.join(missed)}.")

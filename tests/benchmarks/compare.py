@@ -60,10 +60,16 @@ def _in_turns(measures, rounds):
 
 def _row(table, measure, samples, ceiling, units=1):
     ratio = statistics.median(ours / bare for bare, ours in zip(*samples[:2], strict=True))
-    figures = (duration(statistics.median(column) / units) for column in samples)
-    table.row(
-        measure, *figures, f"{ratio:.2f}", target=f"at most {ceiling}", holds=ratio <= ceiling
-    )
+    medians = [statistics.median(column) / units for column in samples]
+    cells = *map(duration, medians), f"{ratio:.2f}"
+    _judge(table, measure, cells, medians, f"at most {ceiling}", ratio <= ceiling)
+
+
+def _judge(table, measure, cells, figures, target, holds):
+    """Beside the peers there are too few rounds to judge a ratio, and the target is to be least."""
+    if peers := figures[2:]:
+        target, holds = "under every peer", figures[1] < min(peers)
+    table.row(measure, *cells, target=target, holds=holds)
 
 
 def _cpu(table, names, origin, repeats):
@@ -88,7 +94,7 @@ def _crowd(table, names, origin, repeats):
     _row(table, "1,000 sessions at once, 20 tokens at 100 ms", walls, 1)
     peaks = [max(cost["peak"] for cost in column) for column in costs]
     cells = *(f"{peak:.0f} MB" for peak in peaks), f"{peaks[1] / peaks[0]:.2f}"
-    table.row("Their peak memory", *cells, target="at most 100 MB", holds=peaks[1] <= 100)
+    _judge(table, "Their peak memory", cells, peaks, "at most 100 MB", peaks[1] <= 100)
 
 
 def _start(table, names, origin, repeats):

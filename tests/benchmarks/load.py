@@ -76,6 +76,10 @@ async def _latency(origin):
     ]
     tree = parallel(*teams)
     row("Cancel a tree of 100 agents", [await _cancel(tree, 100) for _ in range(300)], 100)
+    gc.collect()
+    gc.freeze()
+    row("The same, after `gc.freeze()`", [await _cancel(tree, 100) for _ in range(300)], 100)
+    gc.unfreeze()
 
     agent = make_agent(Script(100_000).at(origin))
 
