@@ -39,7 +39,7 @@ from trio_agents import (
     Retrying,
     Token,
 )
-from trio_agents.models import Gemini, Limits, OpenAIChat, Request, TextDelta, _pool
+from trio_agents.models import Gemini, Limits, OpenAIChat, Request, TextDelta, _pool, _transport
 
 PARKED = [chat_delta(content="Hi"), PARK]
 
@@ -530,3 +530,11 @@ async def test_a_request_that_is_left_counts_the_tokens_that_were_reported():
         await server.all_closed()
     usage = session.usage
     assert (usage.input_tokens, usage.output_tokens, usage.unmeasured_requests) == (10, 3, 0)
+
+
+@pytest.mark.parametrize("host", ["example.test", "bücher.test:81", "u:p@[fe80::1%25eth0]:81"])
+def test_a_request_is_the_one_that_httpx2_would_build(host):
+    url, headers = httpx2.URL(f"http://{host}/v1"), {"x-app": "1"}
+    ours = _transport._post(url, headers, b"{}", {})
+    theirs = httpx2.Request("POST", url, headers=headers, content=b"{}")
+    assert (dict(ours.headers), ours.content) == (dict(theirs.headers), theirs.content)

@@ -66,7 +66,10 @@ async def execute(invocation: Invocation, input: object, *, hooked: bool = True)
     try:
         async with invocation:
             await invocation.send(StageStarted)
-            await checkpoint()
+            if invocation.parent is None and invocation.channel is not None:
+                await checkpoint_if_cancelled()  # a session's producer has only just had its turn
+            else:
+                await checkpoint()
             if layers:
                 step = _Proceed(invocation)
                 output = await hooks.wrap(layers, "stage", Context(invocation), step)(input)

@@ -72,8 +72,9 @@ class Session(Generic[Out]):
         traceback: TracebackType | None,
     ) -> None:
         self._is_open = False
-        self._scope.cancel()
-        self._started().invocation.dismiss_guests()
+        if self._last is None:
+            self._scope.cancel()
+            self._started().invocation.dismiss_guests()
         self._channel.close()
         # The reader's own exception stays out of the nursery, and so passes through untouched.
         errors = []

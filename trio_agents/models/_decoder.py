@@ -132,7 +132,7 @@ class Decoder(abc.ABC):
 
     @property
     def usage(self) -> Usage | None:
-        """The totals so far. It is made on demand, as Gemini has new ones in every event."""
+        """The totals so far. It is made on demand, as some servers send them in every event."""
         if self._totals is None:
             return None
         input, output, cached, written = self._totals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 import attrs
@@ -9,7 +10,18 @@ import attrs
 from trio_agents._data.errors import IncompleteResponse
 from trio_agents._data.messages import Opaque, Text, Thinking
 from trio_agents._data.requests import Stop, ToolSpec
-from trio_agents.models._decoder import JSON, Call, Decoder, Part, Pieces, count, string, without
+from trio_agents._data.usage import Usage
+from trio_agents.models._decoder import (
+    JSON,
+    WRONG_SHAPE,
+    Call,
+    Decoder,
+    Part,
+    Pieces,
+    count,
+    string,
+    without,
+)
 from trio_agents.models._failures import from_body
 
 _FILTERS = "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR ESCALATION"
@@ -37,16 +49,19 @@ class GeminiDecoder(Decoder):
         self._found: list[_Run | Call | Opaque] = []
         self._sources: list[JSON] = []
         self._refusal = ""
+        self._unread_usage: JSON | None = None  # every event has new totals, and the last counts
+
+    @property
+    def usage(self) -> Usage | None:
+        with contextlib.suppress(*WRONG_SHAPE):  # the reply has failed already
+            self._read_usage()
+        return super().usage
 
     def _read(self, event: JSON) -> bool:
         if event.get("error"):
             raise from_body(event)
         if (usage := event.get("usageMetadata")) and "promptTokenCount" in usage:
-            self._count(
-                count(usage["promptTokenCount"]) + count(usage.get("toolUsePromptTokenCount")),
-                count(usage.get("candidatesTokenCount")) + count(usage.get("thoughtsTokenCount")),
-                usage.get("cachedContentTokenCount"),
-            )
+            self._unread_usage = usage
         if (feedback := event.get("promptFeedback")) and (reason := feedback.get("blockReason")):
             self.stop = "refusal"
             self._refusal = string(feedback.get("blockReasonMessage")) or f"Blocked: {reason}."
@@ -61,7 +76,18 @@ class GeminiDecoder(Decoder):
                 self._sources += [{k: v} for k, v in candidate.items() if k in _SOURCES and v]
             if reason := candidate.get("finishReason"):
                 self._finish(reason, string(candidate.get("finishMessage")))
+        if self.stop is not None:
+            self._read_usage()
         return progressed
+
+    def _read_usage(self) -> None:
+        if usage := self._unread_usage:
+            self._unread_usage = None
+            self._count(
+                count(usage["promptTokenCount"]) + count(usage.get("toolUsePromptTokenCount")),
+                count(usage.get("candidatesTokenCount")) + count(usage.get("thoughtsTokenCount")),
+                usage.get("cachedContentTokenCount"),
+            )
 
     def _read_part(self, part: JSON) -> None:
         if "text" in part:
@@ -104,8 +130,7 @@ class GeminiDecoder(Decoder):
                 said |= bool(found.text) and not found.thought
                 native = {"part": found.fields} if found.fields else None
                 yield (Thinking if found.thought else Text)(str(found.text), native=native)
-        yield from map(
-            Opaque, self._sources
-        )  # for the application: a request has no place for them
+        # For the application: a request has no place for them.
+        yield from map(Opaque, self._sources)
         if self._refusal:
             yield Text(("\n\n" if said else "") + self._refusal)

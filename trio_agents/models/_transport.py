@@ -6,6 +6,7 @@ import contextlib
 import gc
 import inspect
 import math
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, cast
 
@@ -24,6 +25,7 @@ _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 2**20
 _EVENTS_PER_CHECKPOINT, _EVENTS_PER_LOOK = 64, 8
+_IPV6_ZONE = re.compile(r"%[^]]*(?=])")
 _HEADERS = {
     "accept": "text/event-stream",
     "accept-encoding": "identity",
@@ -59,13 +61,13 @@ class Exchange:
         headers = _HEADERS | headers
         # httpx2 times only its reads from the socket, so a slow reader does not count.
         timeout = {"connect": self._limits.connect_timeout, "read": self._silence}
-        build = httpx2.Request if client is None else client.build_request
-        request = build(
-            "POST", self._url, headers=headers, content=body, extensions={"timeout": timeout}
-        )
         if client is not None:
-            request.extensions["trace"] = self._guard_handshake
+            extensions = {"timeout": timeout, "trace": self._guard_handshake}
+            request = client.build_request(
+                "POST", self._url, headers=headers, content=body, extensions=extensions
+            )
             return await self._attempt(client, request)
+        request = _post(self._url, headers, body, {"timeout": timeout})
         pool = Pool.current()
         try:
             line = pool.lease(self._url)
@@ -204,6 +206,18 @@ class Exchange:
 
 class _Lost(Exception):
     """The connection failed or stalled. The arguments are the cause and the advice."""
+
+
+def _post(
+    url: httpx2.URL, headers: dict[str, str], body: bytes, extensions: dict[str, Any]
+) -> httpx2.Request:
+    """The request that ``content=body`` would make, without httpx2's passes over the headers."""
+    host = _IPV6_ZONE.sub("", url.netloc.decode())
+    headers = {"host": host, "content-length": str(len(body))} | headers
+    stream = httpx2.ByteStream(body)
+    request = httpx2.Request("POST", url, headers=headers, stream=stream, extensions=extensions)
+    request.read()
+    return request
 
 
 def _cause(error: BaseException) -> str:
