@@ -3,10 +3,12 @@
 import functools
 import gc
 import random
+import ssl
 import statistics
 import time
 import tracemalloc
 
+import httpx2
 import trio
 
 from tests.benchmarks import wire
@@ -39,6 +41,29 @@ async def _cancel(flow, agents):
         return time.perf_counter() - cancelled
 
 
+async def _cancel_bare(url, streams):
+    """The same for streams of bare httpx2, each on a client of its own."""
+
+    async def read(task_status):
+        async with (
+            httpx2.AsyncClient(verify=tls, trust_env=False) as client,
+            client.stream("POST", f"{url}/chat/completions", json={}) as response,
+        ):
+            task_status.started()
+            async for _ in response.aiter_lines():
+                pass
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as starting:
+            for _ in range(streams):
+                starting.start_soon(nursery.start, read)
+        await trio.sleep(random.uniform(0, 0.005))
+        cancelled = time.perf_counter()
+        nursery.cancel_scope.cancel()
+    return time.perf_counter() - cancelled
+
+
 async def _lateness(job):
     """How late each of another task's 10 ms timers fires while ``job`` runs."""
     late = []
@@ -61,8 +86,8 @@ async def _latency(origin):
 
     def row(what, samples, limit, *, of_worst=False):
         figures = statistics.median(samples), _percentile(samples, 99), max(samples)
-        target = f"{'worst' if of_worst else '99th'} under {limit} ms"
-        holds = figures[2 if of_worst else 1] < limit / 1000
+        target = f"{'worst' if of_worst else '99th'} under {limit} ms" if limit else ""
+        holds = not limit or figures[2 if of_worst else 1] < limit / 1000
         table.row(what, f"{len(samples):,}", *map(duration, figures), target=target, holds=holds)
 
     for what, script in [("at 2 ms a token", Script(2000, 2)), ("in a burst", Script(10_000))]:
@@ -75,7 +100,10 @@ async def _latency(origin):
         for team in range(10)
     ]
     tree = parallel(*teams)
-    row("Cancel a tree of 100 agents", [await _cancel(tree, 100) for _ in range(300)], 100)
+    samples = [(await _cancel(tree, 100), await _cancel_bare(url, 100)) for _ in range(300)]
+    ours, bare = zip(*samples, strict=True)
+    row("Cancel 100 streams of bare httpx2", bare, None)
+    row("Cancel a tree of 100 agents", ours, 100)
     gc.collect()
     gc.freeze()
     row("The same, after `gc.freeze()`", [await _cancel(tree, 100) for _ in range(300)], 100)
