@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import AsyncIterator, Mapping
 
@@ -15,7 +14,8 @@ from trio_agents._data.errors import CompositionError
 from trio_agents._data.groups import open_nursery
 from trio_agents.mcp._events import EventDecoder
 from trio_agents.mcp._link import Link, decode, encode
-from trio_agents.models._pool import Pool, close
+from trio_agents.models._closing import abandon, close
+from trio_agents.models._pool import Pool
 
 _SESSION, _VERSION = "mcp-session-id", "mcp-protocol-version"
 _HEADERS = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
@@ -168,7 +168,7 @@ class HttpLink(Link):
                             raise _Failed(f"sent an invalid message: {data[:200]!r}.")
                         if isinstance(message, Answer):
                             # A connection that is read to its end can be used again.
-                            await _exhaust(chunks, trio.current_time() + _LEFTOVER_SECONDS)
+                            await _exhaust(chunks)
                             return message
                         await self._deliver(message)
                     self._check_size(events.pending)
@@ -227,16 +227,12 @@ async def _reading(response: httpx2.Response) -> AsyncIterator[AsyncIterator[byt
     try:
         yield chunks
     finally:
-        # Closing the iterator would leave those inside it to the garbage collector. Running it
-        # into an error unwinds them all, and a scope that has expired waits for nothing.
-        await close(response)
-        with trio.CancelScope(shield=True):
-            await _exhaust(chunks, -math.inf)
+        await abandon(response, chunks)
 
 
-async def _exhaust(chunks: AsyncIterator[bytes], deadline: float) -> None:
+async def _exhaust(chunks: AsyncIterator[bytes]) -> None:
     ignored = contextlib.suppress(httpx2.HTTPError, httpx2.StreamError, OSError)
-    with trio.move_on_at(deadline), ignored:
+    with trio.move_on_after(_LEFTOVER_SECONDS), ignored:
         async for _ in chunks:
             pass
 

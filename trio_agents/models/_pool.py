@@ -7,21 +7,20 @@ line is simply closed.
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import ipaddress
 import os
 import ssl
 from collections import deque
-from collections.abc import AsyncGenerator
 from urllib.request import getproxies
 
 import httpx2
 import trio
 
+from trio_agents.models._closing import close
+
 KEEP_SECONDS = 30.0
-CLOSE_SECONDS = 1.0
 
 _POOL: trio.lowlevel.RunVar[Pool] = trio.lowlevel.RunVar("trio_agents.pool")
 
@@ -106,12 +105,6 @@ class Pool:
                 await close(idle.popleft()[1])
             if not idle:
                 del self._idle[server]
-
-
-async def close(resource: Line | httpx2.Response | AsyncGenerator[bytes]) -> None:
-    """Close it, even under cancellation. This is bounded, and never raises."""
-    with trio.move_on_after(CLOSE_SECONDS, shield=True), contextlib.suppress(Exception):
-        await resource.aclose()
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import inspect
-import math
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 import trio
@@ -16,14 +13,14 @@ import trio
 from trio_agents._data.errors import IncompleteResponse, ProviderError
 from trio_agents._data.requests import Delta
 from trio_agents.models import _failures
+from trio_agents.models._closing import abandon, close
 from trio_agents.models._decoder import Decoder
 from trio_agents.models._limits import Limits
-from trio_agents.models._pool import Line, Pool, close
+from trio_agents.models._pool import Line, Pool
 from trio_agents.models._sse import EventSplitter
 
 _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
-_LEFTOVER_BYTES = 2**20
 _EVENTS_PER_CHECKPOINT, _EVENTS_PER_LOOK = 64, 8
 _IPV6_ZONE = re.compile(r"%[^]]*(?=])")
 _HEADERS = {
@@ -131,7 +128,7 @@ class Exchange:
             raise _Lost(_cause(error), "try again") from error
         finally:
             if not self._reusable:
-                await _abandon(response, chunks)
+                await abandon(response, chunks)
 
     @trio.lowlevel.disable_ki_protection
     async def _read_events(self, response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
@@ -236,35 +233,3 @@ def _cause(error: BaseException) -> str:
 def _stays_open(response: httpx2.Response | None) -> bool:
     # llama.cpp offers to keep the connection and then hangs up, perhaps on our next request.
     return response is not None and response.headers.get("server") != "llama.cpp"
-
-
-async def _abandon(response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
-    if response.is_closed and inspect.isasyncgen(chunks) and chunks.ag_frame is None:
-        return  # a read raised, and that unwound everything
-    if (source := _source(chunks)) is not None:
-        await close(source)  # or the loop below would parse all that it has buffered
-    await close(response)
-    # Closing the iterator would leave generators inside httpx2 to the garbage collector. Running
-    # it out unwinds them all, and nothing is waited for in a scope that has expired.
-    ignored = contextlib.suppress(httpx2.HTTPError, httpx2.StreamError, OSError)
-    with trio.CancelScope(deadline=-math.inf, shield=True), ignored:
-        size = 0
-        async for chunk in chunks:
-            if (size := size + len(chunk)) > _LEFTOVER_BYTES:
-                break
-    await close(chunks)
-
-
-def _source(chunks: AsyncGenerator[bytes]) -> AsyncGenerator[bytes] | None:
-    """The generator of httpcore2's that ``chunks`` is suspended over, if only httpx2's are between.
-
-    That one closes what is under it, but httpx2 neither closes it nor offers a way to it. An
-    application's own layer would take the early end for a whole body.
-    """
-    layer: Any = chunks if inspect.isasyncgen(chunks) else None
-    while layer is not None and layer.ag_frame is not None:
-        package = layer.ag_frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "httpx2":
-            return cast("AsyncGenerator[bytes]", layer) if package == "httpcore2" else None
-        layer = next(filter(inspect.isasyncgen, gc.get_referents(layer)), None)
-    return None
