@@ -2,6 +2,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import fractions
 import json
 import uuid
 from collections.abc import Callable, Sequence
@@ -130,6 +131,7 @@ VALUES = [
     (Few, [1, 2]),
     (Json, [{"a": [[1], {}]}]),
     (Box[Json], Box([[2]])),
+    (Annotated[float, pydantic.Field(multiple_of=fractions.Fraction(1, 2))], 1.5),
     (Kids, [Node([Node([])])]),
     (Annotated[decimal.Decimal, pydantic.Field(multiple_of=0.1)], decimal.Decimal("0.3")),
 ]

@@ -11,11 +11,12 @@ from trio_agents._data.annotations import QUALIFIERS
 
 
 def _is_multiple(value: Any, step: Any) -> bool:
+    with contextlib.suppress(TypeError, ArithmeticError):
+        if not value % step:
+            return True
     # In binary 0.3 is no multiple of 0.1, and a Decimal cannot be divided by a float.
-    for pair in (value, step), (Decimal(str(value)), Decimal(str(step))):
-        with contextlib.suppress(TypeError, ArithmeticError):
-            if not operator.mod(*pair):
-                return True
+    with contextlib.suppress(ArithmeticError):
+        return not Decimal(str(value)) % Decimal(str(step))
     return False
 
 
