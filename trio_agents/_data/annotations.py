@@ -34,27 +34,31 @@ class Field:
     """What the constructor calls it."""
 
 
-def layers(kind: Any) -> Iterator[Any]:
-    """``kind``, and what is under each alias, ``NewType``, ``Annotated`` and the like around it."""
-    yield kind
-    origin = get_origin(kind)
-    if origin in QUALIFIERS:
-        yield from layers(get_args(kind)[0])
-    elif isinstance(kind, typing.NewType):
-        yield from layers(kind.__supertype__)
-    elif is_alias(kind):
-        alias = origin or kind
-        bound = dict(zip(alias.__type_params__, get_args(kind), strict=False))
-        yield from layers(_substitute(_value_of(alias), bound))
-
-
 def plain(kind: Any) -> Any:
-    """``kind`` without any of those."""
-    *_, kind = layers(kind)
+    """``kind`` without aliases, ``NewType``, ``Annotated`` and the like around it."""
+    *_, kind = _layers(kind)
     return type(None) if kind is None else kind
 
 
-def is_alias(kind: Any) -> bool:
+def alias_of(kind: Any) -> Any:
+    """The outermost alias among those, or ``None``."""
+    return next(filter(_is_alias, _layers(kind)), None)
+
+
+def _layers(kind: Any) -> Iterator[Any]:
+    yield kind
+    origin = get_origin(kind)
+    if origin in QUALIFIERS:
+        yield from _layers(get_args(kind)[0])
+    elif isinstance(kind, typing.NewType):
+        yield from _layers(kind.__supertype__)
+    elif _is_alias(kind):
+        alias = origin or kind
+        bound = dict(zip(alias.__type_params__, get_args(kind), strict=False))
+        yield from _layers(_substitute(_value_of(alias), bound))
+
+
+def _is_alias(kind: Any) -> bool:
     return isinstance(get_origin(kind) or kind, _ALIASES)
 
 

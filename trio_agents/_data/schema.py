@@ -47,7 +47,7 @@ class _Describer:
 
     def describe(self, kind: Any, where: str) -> Schema:
         bare = kinds.plain(kind)
-        alias = next(filter(kinds.is_alias, kinds.layers(kind)), None)
+        alias = kinds.alias_of(kind)
         if alias is None:
             schema = self._bare(bare, where)
         else:

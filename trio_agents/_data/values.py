@@ -34,7 +34,7 @@ def declared_classes(annotations: Iterable[Any]) -> Known:
     known: dict[str, Any] = {}
     pending, aliases = list(annotations), []
     for kind in pending:
-        if alias := next(filter(kinds.is_alias, kinds.layers(kind)), None):
+        if alias := kinds.alias_of(kind):
             if alias in aliases:  # it may contain itself
                 continue
             aliases.append(alias)

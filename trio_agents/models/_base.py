@@ -16,7 +16,7 @@ from trio_agents._data.checks import seconds, whole_number
 from trio_agents._data.continuation import check_provider
 from trio_agents._data.errors import CompositionError, ContinuationError, ProviderError
 from trio_agents._data.overrides import refuse_under_override
-from trio_agents._data.requests import Delta, Reply, Request, origin
+from trio_agents._data.requests import MAX_RETRY_AFTER, Delta, Reply, Request, origin
 from trio_agents.models._decoder import JSON, WRONG_SHAPE, Decoder
 from trio_agents.models._failures import join, unsent
 from trio_agents.models._limits import Limits
@@ -40,7 +40,7 @@ class HTTPModel(abc.ABC):
     """The application's own client, which the application closes."""
     retries: int = attrs.field(default=2, kw_only=True)
     """How often an agent repeats a request that failed before its first output."""
-    max_retry_after: float = attrs.field(default=60.0, kw_only=True)
+    max_retry_after: float = attrs.field(default=MAX_RETRY_AFTER, kw_only=True)
     """The longest ``Retry-After``, in seconds, that an agent waits for."""
     _headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, hash=False)
     limits: Limits = attrs.field(default=Limits(), kw_only=True)
