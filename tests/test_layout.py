@@ -106,3 +106,34 @@ def test_importing_the_package_imports_no_edge_and_no_extra():
     extras = {"mcp", "numpy", "opentelemetry", "pydantic", "rich", "temporalio", "xllamacpp"}
     extras |= {"asyncio", "genai_prices", "httptools", "jiter", "jsonschema", "sqlalchemy", "yaml"}
     assert not set(loaded) & (extras | {f"trio_agents.{edge}" for edge in EDGES})
+
+
+@pytest.mark.slow
+def test_an_agent_that_only_talks_loads_no_converter_and_no_other_protocol():
+    code = """if True:
+        import sys, trio, trio_agents
+        from trio_agents.messages import AssistantMessage, Text
+        from trio_agents.models import OpenAIChat, Reply
+
+        class Canned:
+            provider = name = "canned"
+
+            async def respond(self, request, emit):
+                return Reply(AssistantMessage([Text("Hello.")]), "end")
+
+        assert trio.run(trio_agents.Agent("a", model=Canned()), "Hi.") == "Hello."
+        print(*sys.modules)
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    unused = ["_journal.changes", "models._anthropic", "models._gemini", "models._openai.request"]
+    assert "trio_agents.models._openai.chat_request" in loaded
+    assert not set(loaded) & {"cattrs", *(f"trio_agents.{name}" for name in unused)}
+
+
+def test_the_models_that_load_late_are_listed_like_any_other_name():
+    models = importlib.import_module("trio_agents.models")
+    assert set(models.__all__) <= set(dir(models))
+    for name in ("Anthropic", "Gemini", "OpenAI", "OpenAIChat"):
+        assert getattr(models, name).__name__ == name
+    with pytest.raises(AttributeError, match="has no attribute 'Claude'"):
+        _ = models.Claude

@@ -13,8 +13,9 @@ from typing import Any
 import attrs
 
 from trio_agents._convert import jsontext
+from trio_agents._convert.forms import Invalid
 from trio_agents._convert.jsonable import jsonable
-from trio_agents._convert.strict import STRICT, Invalid, structure
+from trio_agents._convert.strict import STRICT, structure
 from trio_agents._data import checks
 from trio_agents._data.approvals import PendingCall
 from trio_agents._data.budget import Budget

@@ -14,7 +14,7 @@ from trio_agents._data.messages import AssistantMessage, Text, ToolResult, UserM
 from trio_agents._run.invocation import Invocation, current_invocation
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Draft:
     """A reply that is arriving, or that has not been accepted."""
 

@@ -13,8 +13,8 @@ import referencing
 import referencing.exceptions
 import referencing.jsonschema
 
+from trio_agents._convert.forms import Invalid
 from trio_agents._convert.schema import Schema
-from trio_agents._convert.strict import Invalid
 from trio_agents._data.errors import CompositionError
 
 _FAULTS_SHOWN = 10

@@ -16,7 +16,7 @@ from trio_agents._agent.prompt import resolve_instructions
 from trio_agents._agent.skills import describe_skills
 from trio_agents._agent.spec import AgentSpec
 from trio_agents._agent.tool_calls import run_calls
-from trio_agents._convert.strict import Invalid
+from trio_agents._convert.forms import Invalid
 from trio_agents._data.agent_state import AgentState
 from trio_agents._data.continuation import check_provider
 from trio_agents._data.errors import CompositionError, OutputError, ToolError
@@ -57,7 +57,7 @@ async def converse(spec: AgentSpec, invocation: Invocation, input: object) -> ob
         conversation.hear()
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Turns:
     _spec: AgentSpec
     _invocation: Invocation

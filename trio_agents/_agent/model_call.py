@@ -29,7 +29,7 @@ _COUNTS = (
 )
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class ModelCaller:
     invocation: Invocation
     conversation: Conversation

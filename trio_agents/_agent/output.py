@@ -11,8 +11,8 @@ import attrs
 from trio_agents._convert import jsontext
 from trio_agents._convert.annotations import plain
 from trio_agents._convert.constraints import is_rule, notes_of
+from trio_agents._convert.forms import Invalid
 from trio_agents._convert.schema import Schema, is_object
-from trio_agents._convert.strict import STRICT, Invalid, structure
 from trio_agents._stages.signatures import schema_of
 
 # Providers want an object at the top, so anything else is asked for under this key.
@@ -22,7 +22,7 @@ WRAPPER = "value"
 _FENCE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\r?$", re.MULTILINE)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Output:
     kind: Any
     schema: Schema | None
@@ -68,6 +68,8 @@ class Output:
 
     def convert(self, data: object) -> Any:
         """The same, from JSON data. The wrapper may be left out."""
+        from trio_agents._convert.strict import STRICT, structure
+
         if self.is_wrapped and isinstance(data, dict) and data.keys() == {WRAPPER}:
             data = data[WRAPPER]
         if self._check is not None:

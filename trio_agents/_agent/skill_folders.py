@@ -31,12 +31,12 @@ _BLOCK_SIGN = re.compile(r"[|>][-+\d]{0,2}([ \t]+#.*)?")
 _SKIPPED = ("__pycache__", "node_modules")
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class SkillFolder:
     name: str
     description: str
     instructions: str
-    knowledge: Mapping[str, Callable[[], object]] = attrs.field(hash=False)
+    knowledge: Mapping[str, Callable[[], object]]
     """For each other file, by its path in the folder, a function that reads it."""
 
 

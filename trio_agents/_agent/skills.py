@@ -11,7 +11,6 @@ import attrs
 import trio
 
 from trio_agents._agent.conversation import calling_conversation
-from trio_agents._agent.skill_folders import read_skill_folder
 from trio_agents._data.errors import CompositionError
 from trio_agents._data.files import File
 from trio_agents._run.callbacks import as_async
@@ -68,6 +67,8 @@ class Skill:
 
         :raises CompositionError: For broken front matter, with the file and the line.
         """
+        from trio_agents._agent.skill_folders import read_skill_folder
+
         read = read_skill_folder(folder)
         return cls(read.name, read.description, read.instructions, tools, read.knowledge)
 

@@ -12,7 +12,7 @@ from trio_agents._agent.toolbox import Toolbox
 from trio_agents._data.requests import Model, Settings
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class AgentSpec:
     model: Model
     instructions: str | Callable[..., object]

@@ -61,7 +61,7 @@ async def run_calls(agent: Invocation, conversation: Conversation, toolbox: Tool
     return None
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Call:
     agent: Invocation
     invocation: Invocation

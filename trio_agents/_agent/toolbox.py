@@ -14,7 +14,7 @@ from trio_agents._stages.stage import Stage
 from trio_agents._stages.tool import Tool
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Toolbox:
     tools: tuple[Tool, ...]
     skills: tuple[Skill, ...]

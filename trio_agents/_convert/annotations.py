@@ -26,7 +26,7 @@ _ALIASES = (typing_extensions.TypeAliasType, getattr(typing, "TypeAliasType", ()
 QUALIFIERS = (Annotated, typing.Required, typing.NotRequired, typing_extensions.ReadOnly)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Field:
     kind: Any
     required: bool

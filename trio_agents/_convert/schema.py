@@ -14,8 +14,8 @@ import attrs
 from trio_agents._convert import annotations as kinds
 from trio_agents._convert import constraints, jsontext
 from trio_agents._convert.docstrings import describe
+from trio_agents._convert.forms import STRINGS, choices
 from trio_agents._convert.jsonable import jsonable
-from trio_agents._convert.strict import STRINGS, choices
 
 Schema = dict[str, Any]
 
@@ -63,7 +63,7 @@ def is_object(kind: Any) -> bool:
     return is_model or kinds.is_record(kind)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Describer:
     definitions: dict[str, Schema] = attrs.Factory(dict)
     # Classes and aliases are written in place. Only those that contain themselves are defined.

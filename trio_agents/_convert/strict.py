@@ -2,19 +2,16 @@
 
 By default cattrs makes ``True`` of ``"false"``, ``"None"`` of null, 3 of 3.7 and a list of a
 string. Models and stored files get no such benefit of the doubt.
+
+The core imports this on first use, so that an agent which only talks never waits for cattrs.
 """
 
 from __future__ import annotations
 
-import base64
-import datetime
-import decimal
 import enum
 import json
-import pathlib
 import re
 import reprlib
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, get_args, get_origin
@@ -35,6 +32,7 @@ from trio_agents._convert.annotations import (
     name_of,
     plain,
 )
+from trio_agents._convert.forms import STRINGS, Invalid, choices
 
 Hook = Callable[[Any, Any], Any]
 
@@ -42,36 +40,8 @@ Hook = Callable[[Any, Any], Any]
 _CHOSEN: ContextVar[dict[tuple[int, Any], tuple[Any, Any, str]]] = ContextVar("chosen")
 
 
-def _datetime(text: str) -> datetime.datetime:
-    if ":" not in text:
-        raise ValueError("it has no time")
-    return datetime.datetime.fromisoformat(text)
-
-
-def _decimal(text: str) -> decimal.Decimal:
-    if not (number := decimal.Decimal(text)).is_finite():
-        raise ValueError("it is not a number")
-    return number
-
-
 def _integer_key(key: str) -> object:
     return int(key) if re.fullmatch("0|-?[1-9][0-9]*", key) else key
-
-
-# The types that JSON holds as a string: how to read one, and its JSON Schema format.
-STRINGS: dict[type, tuple[Callable[[str], object], str | None]] = {
-    datetime.datetime: (_datetime, "date-time"),
-    datetime.date: (datetime.date.fromisoformat, "date"),
-    datetime.time: (datetime.time.fromisoformat, "time"),
-    uuid.UUID: (uuid.UUID, "uuid"),
-    decimal.Decimal: (_decimal, None),
-    pathlib.Path: (pathlib.Path, None),
-    bytes: (lambda text: base64.b64decode(text, validate=True), "byte"),
-}
-
-
-class Invalid(ValueError):
-    """A value does not have its type. The message gives the path of each fault."""
 
 
 def structure(converter: cattrs.Converter, data: object, kind: Any) -> Any:
@@ -153,12 +123,6 @@ def _scalar(data: Any, kind: type) -> object:
             pass
     names = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
     raise _expected(names.get(kind, f"a {kind.__name__} as a string"), data)
-
-
-def choices(kind: Any) -> list[tuple[object, object]]:
-    """Each value of an enum or a ``Literal``, with its form in JSON."""
-    members = get_args(kind) or list(kind)
-    return [(one, one.value if isinstance(one, enum.Enum) else one) for one in members]
 
 
 def _choice(data: object, kind: Any) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -46,3 +47,8 @@ class Ruling:
     @property
     def decision(self) -> Decision:
         return Decision(self.approved, self.reason, self.edited)
+
+
+def in_order(pending: Iterable[tuple[PendingCall, int]]) -> tuple[PendingCall, ...]:
+    """The calls as a snapshot lists them. Each is given with its place among its agent's calls."""
+    return tuple(call for call, _ in sorted(pending, key=lambda each: (each[0].path, each[1])))

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 
 from trio_agents._data.errors import ContinuationError
-from trio_agents._data.history import read_history
 from trio_agents._data.messages import AssistantMessage, Message, Text, ToolCall, ToolMessage
 from trio_agents._data.stored import from_stored, to_stored
 
@@ -69,6 +68,8 @@ class Continuation:
         Content is a string or a list of parts, and tool calls are in OpenAI's or Anthropic's
         shape. Other keys are ignored. What is ambiguous raises `ContinuationError`.
         """
+        from trio_agents._data.history import read_history
+
         return cls(read_history(history))
 
     def portable(self) -> Continuation:

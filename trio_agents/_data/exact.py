@@ -62,7 +62,7 @@ def _repeated_strings(data: object) -> set[str]:
     return {text for text, count in counts.items() if count > 1}
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Protector:
     _ordered: Collection[str]
     _repeated: set[str]

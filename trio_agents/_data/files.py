@@ -54,7 +54,7 @@ _SIGNATURES = {
     "video/x-flv": rb"FLV\1",
     PDF: rb"%PDF-",
 }
-_SIGNATURE = re.compile(b"|".join(b"(%s)" % start for start in _SIGNATURES.values()), re.DOTALL)
+_SIGNATURE = b"|".join(b"(%s)" % start for start in _SIGNATURES.values())
 # What else a file that starts in the same way may be.
 _LOOKALIKES = {
     "video/mp4": ("audio/mp4",),
@@ -279,7 +279,7 @@ def extension_of(media_type: str) -> str:
 
 
 def _signed_type(data: bytes) -> str | None:
-    if signature := _SIGNATURE.match(data):
+    if signature := re.match(_SIGNATURE, data, re.DOTALL):
         assert signature.lastindex is not None
         return list(_SIGNATURES)[signature.lastindex - 1]
     header = _PDF_HEADER.search(data[: _PDF_HEADER_BYTES + 16])

@@ -38,7 +38,7 @@ _ROLES = {
 _REASONING = ("thinking", "redacted_thinking", "reasoning")  # of no use without its provider
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Result:
     """A tool's result that has not yet been matched with its call."""
 

@@ -11,7 +11,7 @@ import attrs
 from trio_agents._convert.annotations import field_names, is_record
 from trio_agents._convert.jsonable import copy_json, jsonable
 from trio_agents._convert.shown import shown
-from trio_agents._data import exact, values
+from trio_agents._data import values
 from trio_agents._data.agent_state import AgentState
 from trio_agents._data.approvals import PendingCall, Ruling
 from trio_agents._data.budget import Budget
@@ -127,6 +127,8 @@ class Snapshot:
 
         It resumes the same after any store that keeps the JSON's meaning, such as ``jsonb``.
         """
+        from trio_agents._data import exact
+
         data = to_stored(self._contents, self._version)
         if self._version == 1:
             return data
@@ -199,6 +201,8 @@ def checked(contents: Contents, version: int = _VERSION) -> Snapshot:
 
 
 def _recovered(data: dict[str, Any]) -> object:
+    from trio_agents._data import exact
+
     try:
         return exact.recover(data)
     except ValueError as error:

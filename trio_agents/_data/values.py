@@ -17,11 +17,11 @@ from types import MemberDescriptorType
 from typing import Any, get_args, get_origin
 
 from trio_agents._convert import annotations as kinds
+from trio_agents._convert.forms import STRINGS
 from trio_agents._convert.jsonable import jsonable, refuse
-from trio_agents._convert.strict import STORED, STRINGS, structure
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.files import File
-from trio_agents._data.stored import read_once, written_once
+from trio_agents._data.shared_files import read_once, written_once
 from trio_agents._data.usage import Usage
 
 Known = Mapping[str, Any]
@@ -100,7 +100,7 @@ def restore(data: Any, known: Known) -> Any:
         case kind, items if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](_restore_list(items, known))
         case kind, fields if kind in _STANDARD or kind in known:
-            return structure(STORED, fields, _STANDARD.get(kind) or known[kind])
+            return _structure(fields, _STANDARD.get(kind) or known[kind])
     raise TypeError(f"it is a {data['$']}, and the flow declares no such type")
 
 
@@ -121,8 +121,14 @@ def _store_file(file: File) -> dict[str, Any]:
 
 @read_once
 def _restore_file(fields: Any, kind: Any) -> File:
-    file: File = structure(STORED, fields, kind)
+    file: File = _structure(fields, kind)
     return file
+
+
+def _structure(data: object, kind: Any) -> Any:
+    from trio_agents._convert.strict import STORED, structure
+
+    return structure(STORED, data, kind)
 
 
 def _restore_list(items: object, known: Known) -> list[Any]:

@@ -24,7 +24,7 @@ BUT_FIRST = slice(1, None)
 BUT_LAST = slice(-1)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Traits:
     """All that the rest of the library knows of one kind of combinator."""
 

@@ -14,7 +14,7 @@ from trio_agents._data.errors import CompositionError, OutputError
 from trio_agents._graph.node import Node
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Routes:
     _cases: dict[Any, int]
     """A class, a ``TypedDict`` or a one-value ``Literal``, and the index of its target."""

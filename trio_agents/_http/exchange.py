@@ -41,7 +41,7 @@ class BodyTooLarge(ValueError):
     """A body is over the limit that was given to `Response.read`."""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Streamed:
     """A request's body that is never whole in memory.
 

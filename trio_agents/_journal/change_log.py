@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from trio_agents._data.approvals import PendingCall, Ruling
+from trio_agents._data.jobs import Job
 from trio_agents._journal import storing
 from trio_agents._journal.changes import (
     Change,
     Detail,
     EntryPart,
+    JobPart,
     OutputPart,
     Part,
+    PendingPart,
+    RulingPart,
     details,
     entry_id,
     output_slot,
@@ -43,6 +48,8 @@ class ChangeLog:
                 self._reported.setdefault(part.id, {})[slot] = part
             elif isinstance(part, Detail):
                 self._reported.setdefault(part.entry, {})[slot] = part
+            elif isinstance(part, PendingPart):  # it is pending again when the replay reaches it
+                self._unsaved[slot] = None
             else:
                 self._others.add(slot)
         for record in root.walk():
@@ -71,7 +78,22 @@ class ChangeLog:
         self._others.add(part.slot)
         self._unsaved[part.slot] = part
 
-    def remove(self, part: Part) -> None:
+    def put_ruling(self, call_id: str, ruling: Ruling) -> None:
+        self.put(RulingPart(call_id, ruling))
+
+    def put_pending(self, call: PendingCall, index: int) -> None:
+        self.put(PendingPart(call, index))
+
+    def remove_pending(self, call: PendingCall, index: int) -> None:
+        self._remove(PendingPart(call, index))
+
+    def put_job(self, job: Job) -> None:
+        self.put(JobPart(job))
+
+    def remove_job(self, job: Job) -> None:
+        self._remove(JobPart(job))
+
+    def _remove(self, part: Part) -> None:
         if part.slot in self._others:
             self._others.remove(part.slot)
             self._unsaved[part.slot] = None

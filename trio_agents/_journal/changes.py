@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from trio_agents._data.agent_state import AgentState
-from trio_agents._data.approvals import PendingCall, Ruling
+from trio_agents._data.approvals import PendingCall, Ruling, in_order
 from trio_agents._data.budget import Budget
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.errors import ContinuationError
@@ -181,11 +181,6 @@ def details(
         yield SentPart(entry, index, message)
 
 
-def in_order(pending: Iterable[PendingPart]) -> tuple[PendingCall, ...]:
-    ordered = sorted(pending, key=lambda part: (part.call.path, part.index))
-    return tuple(part.call for part in ordered)
-
-
 def disassemble(snapshot: Snapshot) -> dict[str, Part]:
     """The parts of ``snapshot``, by slot."""
     contents = snapshot._contents
@@ -240,7 +235,7 @@ def assemble(parts: Iterable[Part]) -> Snapshot:
         journal=tuple(entries),
         continuation=header.continuation,
         budget=header.budget,
-        pending=in_order(by_class[PendingPart]),
+        pending=in_order((part.call, part.index) for part in by_class[PendingPart]),
         decisions={part.call_id: part.ruling for part in by_class[RulingPart]},
         jobs=tuple(sorted((part.job for part in by_class[JobPart]), key=lambda job: job.id)),
     )

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
-from trio_agents._data.approvals import PendingCall, Ruling
+from trio_agents._data.approvals import PendingCall, Ruling, in_order
 from trio_agents._data.budget import Budget
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.jobs import Job
 from trio_agents._data.snapshot import Contents, Snapshot
 from trio_agents._journal import storing
-from trio_agents._journal.change_log import ChangeLog
-from trio_agents._journal.changes import Header, JobPart, Part, PendingPart, RulingPart, in_order
 from trio_agents._journal.copying import keep
 from trio_agents._journal.record import Record
+
+if TYPE_CHECKING:  # only a run with a store loads it
+    from trio_agents._journal.change_log import ChangeLog
 
 
 class Journal:
@@ -29,11 +30,12 @@ class Journal:
         self.from_version_1: Collection[str] = ()
         """The ids of the rulings that a snapshot of that version held."""
         self.jobs: dict[str, Job] = {}
-        self.pending: dict[str, PendingPart] = {}
+        self.pending: dict[str, tuple[PendingCall, int]] = {}
+        """Each call that waits for a ruling, with its place among the calls of its agent."""
         self.log: ChangeLog | None = None
         self._input: Any = keep(input)
-        self._continuation = continuation
-        self._budget = budget
+        self.continuation = continuation
+        self.budget = budget
         # Under each record, by their names, the loaded children that hold an approved call.
         self._approved: dict[Record, dict[str, list[Record]]] = {}
 
@@ -53,14 +55,6 @@ class Journal:
             if holds_one and record.parent is not None:
                 siblings = self._approved.setdefault(record.parent, {})
                 siblings.setdefault(record.name, []).append(record)
-
-    def start_log(self, standing: Mapping[str, Part]) -> ChangeLog:
-        """From now on, work out the changes to a store that holds ``standing``."""
-        self.log = ChangeLog(self.root, standing)
-        for part in standing.values():
-            if isinstance(part, PendingPart):  # it is pending again when the replay reaches it
-                self.log.remove(part)
-        return self.log
 
     def key_of(self, record: Record | None, below: str | None = None) -> str:
         """A name for an invocation that survives resuming, and that no other run has.
@@ -83,17 +77,17 @@ class Journal:
     def add_ruling(self, call_id: str, ruling: Ruling) -> None:
         self.rulings[call_id] = ruling
         if self.log is not None:
-            self.log.put(RulingPart(call_id, ruling))
+            self.log.put_ruling(call_id, ruling)
 
     def add_pending(self, call: PendingCall, index: int) -> None:
-        part = self.pending[call.id] = PendingPart(call, index)
+        self.pending[call.id] = call, index
         if self.log is not None:
-            self.log.put(part)
+            self.log.put_pending(call, index)
 
     def remove_pending(self, call_id: str) -> None:
-        part = self.pending.pop(call_id)
+        call, index = self.pending.pop(call_id)
         if self.log is not None:
-            self.log.remove(part)
+            self.log.remove_pending(call, index)
 
     def unreached_approval(self, record: Record, name: str | None = None) -> str | None:
         """The name of a child that holds an approved call, and that the replay has not come to."""
@@ -115,32 +109,33 @@ class Journal:
     def save_job(self, job: Job) -> None:
         self.jobs[job.id] = job
         if self.log is not None:
-            self.log.put(JobPart(job))
+            self.log.put_job(job)
 
     def drop_job(self, job_id: str) -> None:
         job = self.jobs.pop(job_id, None)
         if job is not None and self.log is not None:
-            self.log.remove(JobPart(job))
+            self.log.remove_job(job)
 
     # Storing. Each raises `ContinuationError` for a value that cannot be stored.
 
-    def header(self) -> Header:
-        root = self.root
-        assert root.stage is not None
-        self._input = storing.store(root, self._input, root.name, "input")
-        shape = root.stage._shape
-        return Header(self.id, shape, self._input.data, self._continuation, self._budget)
+    @property
+    def shape(self) -> tuple[str, ...]:
+        assert self.root.stage is not None
+        return self.root.stage._shape
+
+    def stored_input(self) -> Any:
+        self._input = storing.store(self.root, self._input, self.root.name, "input")
+        return self._input.data
 
     def snapshot(self, *, settled: bool) -> Snapshot:
         """``settled`` says that no failure is still on its way up."""
-        header = self.header()
         contents = Contents(
-            run=header.run,
-            shape=header.shape,
-            input=header.input,
+            run=self.id,
+            shape=self.shape,
+            input=self.stored_input(),
             journal=storing.to_entries(self.root, settled=settled),
-            continuation=header.continuation,
-            budget=header.budget,
+            continuation=self.continuation,
+            budget=self.budget,
             pending=in_order(self.pending.values()),
             decisions=self.rulings.copy(),
             jobs=tuple(sorted(self.jobs.values(), key=lambda job: job.id)),

@@ -14,7 +14,7 @@ def is_position(key: str | None) -> bool:
     return key is not None and key.isascii() and key.isdigit() and len(key) < 19
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Keys:
     """Names the calls under one invocation by what they ask, and never by when they came.
 

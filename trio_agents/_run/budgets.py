@@ -23,7 +23,7 @@ GRANTED_SECONDS = 60
 _UNITS_NEEDED = {"requests": ("requests", "tokens", "cost"), "tool_calls": ("tool_calls",)}
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Meter:
     """One limit of one budget."""
 

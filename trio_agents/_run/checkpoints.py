@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 import trio
 
 from trio_agents._data.snapshot import Snapshot
-from trio_agents._journal.changes import ROOT, Change, Part, details
+from trio_agents._journal.change_log import ChangeLog
+from trio_agents._journal.changes import ROOT, Change, Header, details, disassemble
 from trio_agents._journal.journal import Journal
 
 LAST_CHECKPOINT_SECONDS = 10
@@ -31,14 +32,16 @@ class Checkpoints:
         journal: Journal,
         on_checkpoint: Callable[[Snapshot], Awaitable[object]] | None,
         store: Store | None,
-        standing: Mapping[str, Part],
+        resumed: Snapshot | None,
     ) -> None:
-        """``standing`` is what the store holds already."""
+        """If the run is ``resumed`` from a snapshot, the store holds exactly that."""
         self._journal = journal
         self._on_checkpoint = on_checkpoint
         self._store = store
-        self._log = journal.start_log(standing) if store is not None else None
-        self.has_header = bool(standing)
+        self.has_header = store is not None and resumed is not None
+        if store is not None:
+            journal.log = ChangeLog(journal.root, {} if resumed is None else disassemble(resumed))
+        self._log = journal.log
         self._lock = trio.Lock()
         self._is_sealed = False
         self._at_pause: list[Change] = []
@@ -107,7 +110,11 @@ class Checkpoints:
         if self._log is None:
             return
         if not self.has_header:
-            self._log.put(self._journal.header())
+            journal = self._journal
+            input = journal.stored_input()
+            self._log.put(
+                Header(journal.id, journal.shape, input, journal.continuation, journal.budget)
+            )
             self.has_header = True
         self._log.gather(settled=settled)
 

@@ -118,7 +118,7 @@ async def check_approvals_were_reached(invocation: Invocation, name: str | None 
         await invocation.run.abort(storing.mismatch(invocation.stage.name, detail))
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Proceed:
     """The body of a stage, as its innermost middleware calls it: once, as a rule."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import trio
 from trio.lowlevel import ParkingLot
@@ -10,9 +10,11 @@ from trio.lowlevel import ParkingLot
 from trio_agents._data.errors import ContinuationError
 from trio_agents._data.snapshot import RunPaused
 from trio_agents._journal.journal import Journal
-from trio_agents._run.checkpoints import Checkpoints
 from trio_agents._run.guests import Guests
 from trio_agents._run.pause import Pause, Work
+
+if TYPE_CHECKING:
+    from trio_agents._run.checkpoints import Checkpoints
 
 
 class Run:

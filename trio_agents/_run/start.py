@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -17,19 +17,21 @@ from trio_agents._data.budget import Budget
 from trio_agents._data.continuation import EMPTY, Continuation, check_provider
 from trio_agents._data.errors import AgentError, CompositionError, ContinuationError
 from trio_agents._data.snapshot import RunPaused, Snapshot
-from trio_agents._journal import changes, storing
+from trio_agents._journal import storing
 from trio_agents._journal.journal import Journal
 from trio_agents._journal.record import MISSING, Record, Stored
 from trio_agents._nursery import raise_first
 from trio_agents._run import middleware as hooks
 from trio_agents._run.callbacks import check_callable
 from trio_agents._run.channel import Channel
-from trio_agents._run.checkpoints import Checkpoints, Store
 from trio_agents._run.execute import check_approvals_were_reached, execute, substitute
 from trio_agents._run.invocation import Invocation, Runnable, call_outside_run, current_invocation
 from trio_agents._run.result import AgentResult, Result
 from trio_agents._run.run import Run
 from trio_agents._run.slots import ConversationSlot
+
+if TYPE_CHECKING:
+    from trio_agents._run.checkpoints import Store
 
 
 class _NoInput:
@@ -40,7 +42,7 @@ class _NoInput:
 NO_INPUT: Any = _NoInput()
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Options:
     budget: Budget | None = None
     middleware: Iterable[hooks.Middleware] = ()
@@ -258,17 +260,16 @@ def _begin(
     stage: Runnable, root: Record, input: object, options: Options, snapshot: Snapshot | None = None
 ) -> Invocation:
     journal = Journal(root, input, options.continuation, options.budget)
-    standing = {}
     if snapshot is not None:
         journal.resume(snapshot)
-        if options.store is not None:
-            standing = changes.disassemble(snapshot)
     on_checkpoint = None
     if options.on_checkpoint is not None:
         on_checkpoint = functools.partial(call_outside_run, options.on_checkpoint)
     checkpoints = None
     if on_checkpoint is not None or options.store is not None:
-        checkpoints = Checkpoints(journal, on_checkpoint, options.store, standing)
+        from trio_agents._run.checkpoints import Checkpoints  # a run that saves nothing skips it
+
+        checkpoints = Checkpoints(journal, on_checkpoint, options.store, snapshot)
     return Invocation(stage, root, Run(journal, checkpoints), root.name)
 
 

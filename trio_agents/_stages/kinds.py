@@ -11,7 +11,7 @@ from trio_agents._graph.node import BUT_FIRST, BUT_LAST, FIRST, LAST, NONE, Trai
 from trio_agents._stages import concurrent, sequential
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Combinator(Traits):
     body: Callable[..., Awaitable[object]] = attrs.field(kw_only=True)
     """Takes the invocation, the input, and by name the arguments that it was made with."""

@@ -15,7 +15,7 @@ from trio_agents._data.errors import CompositionError
 from trio_agents._run.context import Context
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Signature:
     parameters: list[inspect.Parameter]
     """Without the one for the context."""

@@ -15,7 +15,7 @@ from trio_agents._data.budget import Budget
 from trio_agents._data.continuation import Continuation
 from trio_agents._data.errors import CompositionError
 from trio_agents._data.snapshot import Snapshot
-from trio_agents._graph import description, diagram, unique_names
+from trio_agents._graph import unique_names
 from trio_agents._graph.node import Occupants, check_name
 from trio_agents._graph.routes import Routes
 from trio_agents._run.callbacks import check_callable
@@ -220,6 +220,8 @@ class Stage(Runnable, Generic[In, Out]):
 
     def mermaid(self) -> str:
         """This composition as the text of a Mermaid flowchart."""
+        from trio_agents._graph import diagram
+
         return diagram.mermaid(self)
 
     def describe(self) -> dict[str, Any]:
@@ -227,6 +229,8 @@ class Stage(Runnable, Generic[In, Out]):
 
         It is the same in every process. It holds no key, no instructions and no tool's defaults.
         """
+        from trio_agents._graph import description
+
         return description.describe(self)
 
     def _spread(self, kind: kinds.Combinator) -> tuple[Stage[Any, Any], ...]:

@@ -10,8 +10,8 @@ from typing import Any, NotRequired, Protocol, TypedDict, overload
 import attrs
 
 from trio_agents._convert.docstrings import describe
+from trio_agents._convert.forms import Invalid
 from trio_agents._convert.schema import annotate, is_object
-from trio_agents._convert.strict import STORED, STRICT, Invalid, structure
 from trio_agents._data.errors import CompositionError, ToolError
 from trio_agents._data.requests import ToolSpec
 from trio_agents._run.callbacks import as_async, call, check_callable
@@ -68,6 +68,8 @@ class Tool:
         return f"<Tool {self.name!r}>"
 
     def _convert(self, arguments: Mapping[str, Any], *, approved: bool = False) -> Any:
+        from trio_agents._convert.strict import STORED, STRICT, structure
+
         try:
             return structure(STORED if approved else STRICT, dict(arguments), self._kind)
         except Invalid as error:

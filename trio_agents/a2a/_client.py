@@ -11,7 +11,7 @@ from typing_extensions import TypeForm
 from trio_agents._agent.agent import Agent
 from trio_agents._agent.output import Output
 from trio_agents._convert import jsontext
-from trio_agents._convert.strict import Invalid
+from trio_agents._convert.forms import Invalid
 from trio_agents._data import checks
 from trio_agents._data.budget import Budget
 from trio_agents._data.continuation import Continuation

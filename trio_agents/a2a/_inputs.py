@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from trio_agents._convert import jsontext
-from trio_agents._convert.strict import STRICT, Invalid, structure
+from trio_agents._convert.forms import Invalid
+from trio_agents._convert.strict import STRICT, structure
 from trio_agents._data.errors import ContinuationError
 from trio_agents._data.files import File
 from trio_agents._data.snapshot import Snapshot

@@ -4,20 +4,36 @@ from __future__ import annotations
 
 from trio_agents._data.errors import CompositionError
 from trio_agents._data.requests import Model
-from trio_agents.models._anthropic.request import Anthropic
-from trio_agents.models._gemini.request import Gemini
-from trio_agents.models._openai.chat_request import OpenAIChat
-from trio_agents.models._openai.request import OpenAI
 from trio_agents.models._shared.base import HTTPModel
 from trio_agents.models._shared.clouds import CLOUDS, protocol_of
 from trio_agents.models._shared.vendors import VENDORS
 
-_CLASSES: dict[str, type[HTTPModel]] = {
-    "responses": OpenAI,
-    "chat": OpenAIChat,
-    "anthropic": Anthropic,
-    "gemini": Gemini,
+PROTOCOLS = {
+    "OpenAI": "responses",
+    "OpenAIChat": "chat",
+    "Anthropic": "anthropic",
+    "Gemini": "gemini",
 }
+"""By the name of the class that speaks each."""
+
+
+def class_of(protocol: str) -> type[HTTPModel]:
+    """The class that speaks ``protocol``, which is imported only now."""
+    if protocol == "responses":
+        from trio_agents.models._openai.request import OpenAI
+
+        return OpenAI
+    if protocol == "chat":
+        from trio_agents.models._openai.chat_request import OpenAIChat
+
+        return OpenAIChat
+    if protocol == "anthropic":
+        from trio_agents.models._anthropic.request import Anthropic
+
+        return Anthropic
+    from trio_agents.models._gemini.request import Gemini
+
+    return Gemini
 
 
 def resolve(model: str | Model) -> Model:
@@ -31,9 +47,9 @@ def resolve(model: str | Model) -> Model:
                 f"one of {prefixes}; or pass a model, such as OpenAIChat(name, base_url=...)."
             )
         if prefix in CLOUDS:
-            cls = _CLASSES[protocol_of(prefix, name)]
+            cls = class_of(protocol_of(prefix, name))
         else:
-            cls = _CLASSES[VENDORS[prefix].protocol]
+            cls = class_of(VENDORS[prefix].protocol)
         return cls(name.strip(), provider=None if prefix == cls._VENDOR else prefix)
     if isinstance(model, type) or not (
         isinstance(getattr(model, "provider", None), str)

@@ -32,6 +32,7 @@ from trio_agents._convert.strict import structure
 from trio_agents._data import stored
 from trio_agents._data.errors import ContinuationError
 from trio_agents._data.messages import Message, ToolResult
+from trio_agents._data.stored_converter import make_stored_converter
 from trio_agents.store._tables import to_bytes, to_text
 
 Writes: TypeAlias = dict[str, bytes | None]
@@ -291,7 +292,7 @@ def _reading() -> Iterator[None]:
 
 def _make_converter() -> cattrs.Converter:
     """The converter of snapshots, but one that leaves the tuples which grow to a shelf."""
-    converter = stored.make_stored_converter()
+    converter = make_stored_converter()
 
     def register(kind: Any) -> None:
         def is_chained(other: object) -> bool:

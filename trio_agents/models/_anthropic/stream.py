@@ -33,7 +33,7 @@ _STOPS: dict[str, Stop] = {
 _FAILURES = ("schema_enforcement_failed", "server_timeout")
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Block:
     fields: JSON
     call: Call | None = None

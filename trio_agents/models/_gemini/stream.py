@@ -37,7 +37,7 @@ MAX_RESPONSES = 32
 """The most responses that one reply may be spread over."""
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Run:
     """Text parts that came one after another. One that is signed stays alone."""
 

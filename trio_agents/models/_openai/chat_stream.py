@@ -45,7 +45,7 @@ def detail_key(detail: JSON) -> str:
     return "summary" if detail.get("type") == "reasoning.summary" else "text"
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Detail:
     fields: JSON
     text: Pieces = attrs.field(factory=Pieces)

@@ -13,7 +13,7 @@ from trio_agents.models._shared.decoder import JSON
 from trio_agents.models._shared.families import OTHER, Family, family_of
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class Dialect:
     """The defaults are for a server that we know nothing about."""
 

@@ -30,7 +30,7 @@ def text_key(entry: JSON) -> str:
     return "refusal" if entry.get("type") == "refusal" else "text"
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Item:
     fields: JSON
     done: bool = False

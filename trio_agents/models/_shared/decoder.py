@@ -74,7 +74,7 @@ class Pieces:
         return "".join(self._pieces)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Call:
     """A tool call that is still arriving."""
 

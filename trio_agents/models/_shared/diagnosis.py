@@ -8,11 +8,10 @@ from typing import Literal
 from trio_agents._data.errors import ProviderError
 from trio_agents.models._shared.failures import ADVICE, NOT_THE_API, is_bad_key
 
-_NO_SUCH_MODEL = re.compile(
-    r"model.{0,200}(not (be )?found|not[ _]exist|not_found|not a valid|not supported|unknown)"
+_NO_SUCH_MODEL = (
+    r"(?i)model.{0,200}(not (be )?found|not[ _]exist|not_found|not a valid|not supported|unknown)"
     r"|(invalid|unknown|no such|unsupported|not a valid|not_found_error\):)[ _]model"
-    r"|DeploymentNotFound|do(es)? not have access to (the )?model",
-    re.IGNORECASE,
+    r"|DeploymentNotFound|do(es)? not have access to (the )?model"
 )
 
 
@@ -23,7 +22,7 @@ def culprit(error: ProviderError) -> Literal["address", "key", "model"] | None:
         return "key"
     if error.status is None or (NOT_THE_API in said and not error.retryable):
         return "address"
-    if error.status in (400, 403, 404, 422) and _NO_SUCH_MODEL.search(said):
+    if error.status in (400, 403, 404, 422) and re.search(_NO_SUCH_MODEL, said):
         return "model"
     if error.status == 403:
         return "key"

@@ -43,9 +43,9 @@ _REFUSED = {
     "misalignment_policy_violation",
     "image_content_policy_violation",
 }
-_FLAGGED = re.compile(r"flagged (as|for|by)|content filtering policy", re.IGNORECASE)
+_FLAGGED = [r"flagged (as|for|by)", "content filtering policy"]
 # Few providers have a code for this, so it is known by each one's wording.
-_OVERFLOW_WORDINGS = [
+_OVERFLOW = [
     r"context[_ ]?(length|window|limit)[_ ]?exceeded",  # OpenAI, LiteLLM
     r"exceed_context_size|context size has been exceeded",  # llama.cpp
     r"(prompt|input)([ _]is)?[ _]too[ _]long",  # Anthropic, Bedrock, Ollama
@@ -68,16 +68,14 @@ _OVERFLOW_WORDINGS = [
     r"but the configured context size is|exceeds the context \(\d",  # DS4, other local servers
     r"input (length \d+ (tokens )?)?exceeds (the )?(model limit|max\w* (\w+ ){0,2}token)",
 ]
-_OVERFLOW = re.compile("|".join(_OVERFLOW_WORDINGS), re.IGNORECASE)
-_BAD_CALL_WORDINGS = [
+_BAD_CALL = [
     r"output_parse_failed",  # Groq, for gpt-oss
     r"tool_use_failed|tool call validation failed|failed to call a function",  # Groq
     r"(error parsing|failed to (parse|generate)) (the )?tool[ _]call",  # Ollama, llama.cpp
     r"malformed[ _]function[ _]call|unexpected_tool_call",  # Gemini
     r"invalid sequence as part of ToolUse",  # Bedrock
 ]
-_BAD_CALL = re.compile("|".join(_BAD_CALL_WORDINGS), re.IGNORECASE)
-_BAD_KEY = re.compile("API key (not valid|expired)|incorrect API key", re.IGNORECASE)
+_BAD_KEY = ["API key (not valid|expired)", "incorrect API key"]
 _ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _ID = re.compile("[!-~]{1,200}")
 ADVICE = {
@@ -89,7 +87,7 @@ ADVICE = {
 NOT_THE_API = "Check base_url, and any proxy on the way."
 _MAX_QUOTE = 2000
 _CUT = "…"
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _SHORTEST_STUMP = 4
 
 ERROR_BYTES = 64 * 1024
@@ -158,12 +156,12 @@ def _sorted(message: str, words: list[str], status: int | None) -> ProviderError
     said = " ".join([message, *words])
     retryable = may_pass(status) and not _OUT_OF_CREDIT.intersection(words)
     # First, since it quotes what the model wrote, which could look like any of the others.
-    if _BAD_CALL.search(said):
+    if _says(said, _BAD_CALL):
         return CaughtCall(message, status=status, retryable=retryable)
-    if status != 429 and _OVERFLOW.search(said):
+    if status != 429 and _says(said, _OVERFLOW):
         advice = "Shorten the conversation, or use a model with a larger context window."
         return ContextOverflow(join(message, advice), status=status)
-    if _REFUSED.intersection(words) or _FLAGGED.search(message):
+    if _REFUSED.intersection(words) or _says(message, _FLAGGED):
         return Refusal(message, status=status)
     advice = ADVICE.get(status or 0, "")
     return ProviderError(join(message, advice), status=status, retryable=retryable)
@@ -173,7 +171,7 @@ def gave_up(reason: object, detail: str = "", *, retryable: bool = True) -> Inco
     """The error for a reply that the server ended with ``reason``, in place of finishing it."""
     message = f"The server gave up on the reply ({excerpt(str(reason), 500)})."
     message += f" {excerpt(detail, 500)}".rstrip()
-    if _BAD_CALL.search(message):
+    if _says(message, _BAD_CALL):
         return CaughtCall(message, retryable=retryable)
     if retryable:
         message += " Try again."
@@ -202,7 +200,7 @@ def fit_to_show(message: str, secrets: Iterable[str]) -> str:
         message = message.replace(secret, "[hidden]")
         *cut_short, rest = message.split(_CUT)
         message = _CUT.join([*(_without_stump(text, secret) for text in cut_short), rest])
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], message)
 
 
 def _without_stump(text: str, secret: str) -> str:
@@ -215,7 +213,7 @@ def _without_stump(text: str, secret: str) -> str:
 
 def is_bad_key(error: ProviderError) -> bool:
     """Gemini and xAI answer a bad key with 400."""
-    return error.status == 401 or (error.status == 400 and bool(_BAD_KEY.search(str(error))))
+    return error.status == 401 or (error.status == 400 and _says(str(error), _BAD_KEY))
 
 
 def may_pass(status: int | None) -> bool:
@@ -278,3 +276,8 @@ def _seconds(text: str) -> float | None:
         return value if 0 <= (value := float(text)) < math.inf else None
     except ValueError:
         return None
+
+
+def _says(text: str, wordings: list[str]) -> bool:
+    # Compiled at the first failure, and not on import, since that takes milliseconds.
+    return re.search("|".join(wordings), text, re.IGNORECASE) is not None

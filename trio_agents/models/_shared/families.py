@@ -25,7 +25,7 @@ def _span(least: Effort, most: Effort, *, off: bool = False) -> tuple[Effort, ..
     return efforts
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Family:
     """The defaults refuse nothing."""
 

@@ -186,14 +186,14 @@ class CallOptions(TypedDict, total=False):
     """True for a request that must not be repeated, such as one that creates something."""
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Answer:
     """A whole 2xx response."""
 
     status: int
     headers: httpx2.Headers
-    body: bytes = attrs.field(repr=False)
-    _limits: Limits = attrs.field(repr=False)
+    body: bytes
+    _limits: Limits
 
     def json(self) -> Any:
         """The body as JSON data, or `ProviderError`."""

@@ -13,7 +13,7 @@ from trio_agents.models._shared import clouds
 AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Vendor:
     name: str
     protocol: str
@@ -53,7 +53,7 @@ VENDORS = {
 _BY_HOST = {httpx2.URL(vendor.url).netloc: vendor for vendor in VENDORS.values()}
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Endpoint:
     """A model's ``base_url`` and ``provider``, worked out."""
 
