@@ -18,6 +18,7 @@ from benchmarks.server import serving
 # Each is given the server's origin, and returns whether its targets held.
 SECTIONS = {
     "baseline": compare.baseline,
+    "own-client": compare.own_client,
     "peers": compare.peers,
     "crowd": compare.crowd,
     "asyncio": bridge.bridge,

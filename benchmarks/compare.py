@@ -65,11 +65,14 @@ def in_turns(names, measure, rounds):
     return samples
 
 
+def _ratio(bare, ours):
+    return statistics.median(one / other for one, other in zip(ours, bare, strict=True))
+
+
 def _row(table, measure, samples, ceiling, show=duration):
     """``ceiling`` is the most that ours may be of bare httpx2's, if there is such a target."""
     medians = {name: statistics.median(column) for name, column in samples.items()}
-    pairs = zip(samples["ours"], samples["bare"], strict=True)
-    ratio = statistics.median(ours / bare for ours, bare in pairs)
+    ratio = _ratio(samples["bare"], samples["ours"])
     if PEERS.keys() <= samples.keys():  # then there are too few rounds to judge a ratio
         target = "under every peer"
         holds = max(medians["ours"], medians["ours_aio"]) < min(medians[name] for name in PEERS)
@@ -79,7 +82,7 @@ def _row(table, measure, samples, ceiling, show=duration):
     table.row(measure, *map(show, medians.values()), f"{ratio:.2f}", target=target, holds=holds)
 
 
-def _cpu(table, names, origin, repeats):
+def _cpu(names, origin, repeats):
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(worker(name, origin)) for name in names}
         for measure, script, streams, runs, units, rounds, ceiling in CPU:
@@ -90,7 +93,7 @@ def _cpu(table, names, origin, repeats):
                 return workers[name](*job)["cpu"] / count
 
             samples = in_turns(names, cpu, rounds if script.gap_ms else rounds * repeats)
-            _row(table, measure, samples, ceiling)
+            yield measure, samples, ceiling
 
 
 def _at_once(name, origin, sessions, together=1):
@@ -118,7 +121,9 @@ def _start(table, names, origin, repeats):
 
 def _compare(libraries, origin, repeats):
     table = Table("Measure", *libraries.values(), "Ours to bare httpx2")
-    for part in (_cpu, _thousand, _start):
+    for row in _cpu(list(libraries), origin, repeats):
+        _row(table, *row)
+    for part in (_thousand, _start):
         part(table, list(libraries), origin, repeats)
     return table.held
 
@@ -130,6 +135,14 @@ def peers(origin):
 def baseline(origin):
     """Without the peers there is time for more rounds, and so for steadier ratios."""
     return _compare(BASELINE, origin, repeats=3)
+
+
+def own_client(origin):
+    table = Table("Measure", "Bare httpx2", "With `http_client=`", "Ratio")
+    for measure, samples, _ in _cpu(["bare", "ours_client"], origin, repeats=1):
+        medians = map(statistics.median, samples.values())
+        table.row(measure, *map(duration, medians), f"{_ratio(*samples.values()):.2f}")
+    return True
 
 
 def crowd(origin, sessions=10_000):

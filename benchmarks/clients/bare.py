@@ -13,7 +13,7 @@ ECHO = {"name": "echo", "description": "Say the text again.", "parameters": PARA
 
 
 @functools.cache
-def _client():
+def shared_client():
     limits = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)  # as OpenAI's SDK
     return httpx2.AsyncClient(
         limits=limits, timeout=None, headers={"authorization": f"Bearer {KEY}"}
@@ -31,7 +31,7 @@ def prepare(url, tools):
             {"role": "user", "content": PROMPT},
         ]
         while True:
-            tokens, pieces = await request(_client(), url, options | {"messages": messages})
+            tokens, pieces = await request(shared_client(), url, options | {"messages": messages})
             if not pieces:
                 return tokens
             call = pieces[0]

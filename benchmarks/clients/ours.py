@@ -5,8 +5,8 @@ from trio_agents.models import OpenAIChat
 LOOP = "trio"
 
 
-def make_agent(url, tools=(), *, name="bench", protocol=OpenAIChat):
-    model = protocol(MODEL, base_url=url, api_key=KEY)
+def make_agent(url, tools=(), *, name="bench", protocol=OpenAIChat, **options):
+    model = protocol(MODEL, base_url=url, api_key=KEY, **options)
     budget = Budget(requests=10_000)
     return Agent(name, model=model, instructions=INSTRUCTIONS, tools=tools, budget=budget)
 

@@ -16,7 +16,7 @@ from trio_agents import IncompleteResponse, ProviderError
 from trio_agents._http import exchange
 from trio_agents._http.exchange import Streamed
 from trio_agents.models import Limits
-from trio_agents.models._shared.post import call, open_call
+from trio_agents.models._shared.download import call, open_call
 
 
 def address(server):

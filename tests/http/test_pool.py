@@ -19,7 +19,7 @@ from tests.support.server import DROP, KEY, PARK, Response, chat_text, error
 from trio_agents import Agent, ProviderError, Retrying
 from trio_agents._http import exchange, pool, transport
 from trio_agents.models import Limits, OpenAIChat
-from trio_agents.models._shared.post import call
+from trio_agents.models._shared.download import call
 
 
 @only_our_pool

@@ -34,22 +34,88 @@ async def test_a_stall_ends_with_the_name_of_its_limit(serve, reply, limit, kind
         await server.all_closed()
 
 
-class Slow(httpx2.AsyncByteStream):
+class Paced(httpx2.AsyncByteStream):
+    """A number among its steps is a wait, in seconds."""
+
+    def __init__(self, *steps):
+        self.steps = steps
+
     async def __aiter__(self):
-        for step in [*[b":\n\n"] * 5, *chat_text("a", "b")[:-1]]:
-            await trio.sleep(6)
-            yield event(step)
+        for step in self.steps:
+            if isinstance(step, int):
+                await trio.sleep(step)
+            else:
+                yield event(step)
+
+
+A, B, C, *END = chat_text("a", "b", "c")
+
+
+async def ask_of(body, read):
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, stream=body))
+    async with httpx2.AsyncClient(transport=transport) as client:
+        limits = Limits(read_timeout=10, progress_timeout=40)
+        return await ask(OpenAIChat("m", api_key="", http_client=client, limits=limits), read)
 
 
 async def test_neither_keep_alives_nor_a_slow_reader_run_out_the_clock(autojump_clock):
     async def dawdle(delta):
         await trio.sleep(99)
 
-    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, stream=Slow()))
-    async with httpx2.AsyncClient(transport=transport) as client:
-        limits = Limits(read_timeout=10, progress_timeout=40)
-        model = OpenAIChat("m", api_key="", http_client=client, limits=limits)
-        assert await ask(model, dawdle) == "ab"
+    assert await ask_of(Paced(*[6, b":\n\n"] * 5, 6, A, 6, B, 6, *END), dawdle) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("steps", "reading", "ends_at", "limit"),
+    [
+        ([99], 0, 10, "read_timeout"),
+        ([A, 99], 0, 10, "read_timeout"),
+        ([A, 9, B, 9, C, 99], 0, 28, "read_timeout"),
+        ([A, 1, B, 99], 50, 111, "read_timeout"),
+        ([A, 9, B, *[9, b":\n\n"] * 9], 0, 49, "progress_timeout"),
+        ([A, 1, B, *[9, b":\n\n"] * 9], 50, 141, "progress_timeout"),
+    ],
+)
+async def test_a_stall_ends_on_time_wherever_it_falls(
+    autojump_clock, steps, reading, ends_at, limit
+):
+    async def read(delta):
+        await trio.sleep(reading)
+
+    with pytest.raises(IncompleteResponse, match=limit):
+        await ask_of(Paced(*steps), read)
+    assert trio.current_time() == ends_at
+
+
+async def test_a_chunk_that_ties_with_its_deadline_is_not_half_read(autojump_clock):
+    async def read(delta):
+        seen.append(delta.text)
+        await trio.sleep(1)
+
+    class Tied(httpx2.AsyncByteStream):
+        async def __aiter__(self):
+            yield event(A)
+            with trio.CancelScope(shield=True):  # as a read that has its bytes, and has yet to run
+                await trio.sleep(11)
+            yield event({"choices": [{"delta": {"content": "b"}, "finish_reason": "stop"}]})
+
+    seen = []
+    with pytest.raises(IncompleteResponse, match="read_timeout"):
+        await ask_of(Tied(), read)
+    assert seen == ["a"]
+
+
+async def test_what_the_reader_raises_is_not_taken_for_the_server_s_doing(serve):
+    async def refuse(delta):
+        if delta == TextDelta("b"):
+            raise failure
+
+    failure = trio.TooSlowError()
+    async with serve([A, 0.01, B, C, *END]) as server:
+        with pytest.raises(trio.TooSlowError) as caught:
+            await ask(server.model(), refuse)
+        await server.all_closed()
+    assert caught.value is failure
 
 
 async def test_a_slow_reader_does_not_run_out_the_socket_s_clock(serve):

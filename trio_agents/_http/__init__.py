@@ -1,6 +1,7 @@
 """HTTP for every client in the library. Each file imports only from those above it here.
 
 - `sse`, `wire`: server-sent events and HTTP/1.1 as bytes, with no I/O.
+- `watchdog`: deadlines for the many waits of one stream.
 - `targets`: checks on the URL and the headers that a user gives.
 - `secrets`: keeping a request's keys out of errors and logs.
 - `log`: requests and responses as a log shows them.

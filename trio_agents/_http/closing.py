@@ -56,18 +56,16 @@ class Chunks:
         self._response = response
         self._chunks = chunks
 
-    async def receive(self, deadline: float) -> bytes:
-        """More of the body, or nothing at its end. Raises `trio.TooSlowError` at ``deadline``."""
-        with trio.CancelScope(deadline=deadline):
-            try:
-                async for chunk in self._chunks:
-                    if chunk:
-                        return chunk
-            except OSError as error:  # httpx2 lets some through, such as those of TLS
-                raise httpx2.ReadError(str(error)) from error
-            self.is_spent = True
-            return b""
-        raise trio.TooSlowError
+    async def receive(self) -> bytes:
+        """More of the body, or nothing at its end."""
+        try:
+            async for chunk in self._chunks:
+                if chunk:
+                    return chunk
+        except OSError as error:  # httpx2 lets some through, such as those of TLS
+            raise httpx2.ReadError(str(error)) from error
+        self.is_spent = True
+        return b""
 
     async def aclose(self) -> None:
         if not (self.is_spent and self._response.is_closed):

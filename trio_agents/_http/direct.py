@@ -29,8 +29,9 @@ class DirectLine:
 
     async def send(self, request: httpx2.Request) -> tuple[int, list[tuple[bytes, bytes]]]:
         """Send ``request``, and return the status and the headers of its response."""
-        timeouts = request.extensions.get("timeout", {})
-        connect_timeout = _seconds(timeouts.get("connect"))
+        connect_timeout = request.extensions.get("timeout", {}).get("connect")
+        if connect_timeout is None:
+            connect_timeout = math.inf
         head = encode_head(request.method, request.url.raw_path, request.headers.raw)
         if self._is_connected:
             # A NAT that has forgotten an idle connection may drop its packets without a word. The
@@ -38,8 +39,6 @@ class DirectLine:
             self._tcp.expect_acknowledgement(connect_timeout)
         else:
             await self._connect(request.url, connect_timeout)
-        self._tcp.read_timeout = _seconds(timeouts.get("read"))
-        self._tcp.deadline = math.inf
         self._parser = parser = ResponseParser(request.method)
         try:
             await self._write(head, request)
@@ -56,14 +55,13 @@ class DirectLine:
             raise
         return parser.status, parser.headers
 
-    async def receive(self, deadline: float) -> bytes:
-        """More of the body, or nothing at its end. Raises `trio.TooSlowError` at ``deadline``."""
+    async def receive(self) -> bytes:
+        """More of the body, or nothing at its end."""
         parser = self._parser
         while True:
             body = parser.take()
             if body or parser.is_complete:
                 return body
-            self._tcp.deadline = deadline
             await self._read()
 
     @property
@@ -138,7 +136,3 @@ class DirectLine:
             self._parser.feed(await self._stream.receive_some(_READ_BYTES))
         except trio.BrokenResourceError as error:
             raise httpx2.ReadError(str(error.__cause__)) from error
-
-
-def _seconds(timeout: float | None) -> float:
-    return math.inf if timeout is None else timeout

@@ -17,7 +17,7 @@ import base64
 import contextlib
 import math
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -68,12 +68,12 @@ class Response:
         else:
             self._body = Chunks(response, response.aiter_raw())
 
-    async def receive(self, deadline: float = math.inf) -> bytes:
-        """More of the body, or nothing at its end. Raises `trio.TooSlowError` at ``deadline``.
+    def receive(self) -> Awaitable[bytes]:
+        """More of the body, or nothing at its end. It has no timeout.
 
         After a call has raised or been cancelled, the response can only be closed.
         """
-        return await self._body.receive(deadline)
+        return self._body.receive()
 
     def __aiter__(self) -> Self:
         return self
@@ -98,11 +98,12 @@ class Response:
 
         A connection can be used again only once its body has been read to the end.
         """
+        if self._body.is_spent:
+            return b""
         body = bytearray()
-        deadline = trio.current_time() + seconds
-        with contextlib.suppress(httpx2.RequestError, trio.TooSlowError):
+        with trio.move_on_after(seconds), contextlib.suppress(httpx2.RequestError):
             while not self._body.is_spent and len(body) <= _LEFTOVER_BYTES:
-                body += await self._body.receive(deadline)
+                body += await self._body.receive()
         return bytes(body[:_LEFTOVER_BYTES])
 
     async def aclose(self) -> None:
@@ -134,28 +135,28 @@ async def send(
     *,
     client: httpx2.AsyncClient | None = None,
     connect_timeout: float = 15.0,
-    read_timeout: float = math.inf,
+    response_timeout: float = math.inf,
     reuse: Reuse = "once",
 ) -> Response:
     """Send a request, and return once its response has begun. The caller must close that.
 
-    ``read_timeout`` bounds the wait for the response, counted from the last piece of a `Streamed`
-    body that was sent, and then each wait for bytes. Past it, `httpx2.ReadTimeout` is raised.
+    ``response_timeout`` bounds the wait for the response, counted from the last piece of a
+    `Streamed` body that was sent. Past it, `httpx2.ReadTimeout` is raised.
     """
     fields = _HEADERS | {name.lower(): value for name, value in headers.items()}
     if url.userinfo:
         login = f"{url.username}:{url.password}".encode()
         fields["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         url = url.copy_with(userinfo=b"")
-    waiting = trio.move_on_after(read_timeout)
+    waiting = trio.move_on_after(response_timeout)
     content: bytes | _Upload | None
     if isinstance(body, Streamed):
         fields["content-length"] = str(body.length)
-        content = _Upload(body, waiting, read_timeout)
+        content = _Upload(body, waiting, response_timeout)
         reuse = "never"  # it could not be read again
     else:
         content = body
-    extensions = {"timeout": {"connect": connect_timeout, "read": read_timeout}, "reuse": reuse}
+    extensions = {"timeout": {"connect": connect_timeout, "read": None}, "reuse": reuse}
     try:
         with waiting:
             if client is None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextvars
 import math
 from collections import deque
+from collections.abc import Awaitable
 from typing import Protocol, TypeAlias
 
 import httpx2
@@ -30,8 +31,8 @@ class Line(Protocol):
     async def send(self, request: httpx2.Request) -> tuple[int, list[tuple[bytes, bytes]]]:
         """Send ``request``, and return the status and the headers of its response."""
 
-    async def receive(self, deadline: float) -> bytes:
-        """More of the body, or nothing at its end. Raises `trio.TooSlowError` at ``deadline``."""
+    def receive(self) -> Awaitable[bytes]:
+        """More of the body, or nothing at its end."""
 
     @property
     def is_spent(self) -> bool:

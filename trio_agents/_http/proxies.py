@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ipaddress
 import ssl
+from collections.abc import Awaitable
 from urllib.request import getproxies
 
 import httpx2
@@ -72,8 +73,8 @@ class ProxiedLine:
         self._body = Chunks(response, response.aiter_raw())
         return response.status_code, response.headers.raw
 
-    async def receive(self, deadline: float) -> bytes:
-        return await self._body.receive(deadline)
+    def receive(self) -> Awaitable[bytes]:
+        return self._body.receive()
 
     @property
     def is_spent(self) -> bool:

@@ -1,22 +1,18 @@
 """A TCP stream for an HTTP client, to go under `trio.SSLStream` or by itself.
 
-It differs from `trio.SocketStream` in three ways.
+It differs from `trio.SocketStream` in two ways.
 
 - It notes a failed write, and does not raise it. A server may answer and hang up before it has the
   whole request. That answer is still there to read, but an ``SSLStream`` that has seen a write
   fail refuses to.
-- It keeps the timeouts for reading. Here they cost a cancel scope for each wait on the socket;
-  above TLS they would cost one for each record, and a server may send one record for each token.
 - It waits before it reads. Between tokens a socket is nearly always empty, and trying it first
   costs a system call and an exception.
 """
 
 from __future__ import annotations
 
-import math
 import socket
 
-import httpx2
 import trio
 
 _READ_BYTES = 64 * 1024
@@ -26,10 +22,6 @@ _USER_TIMEOUT: int | None = getattr(socket, "TCP_USER_TIMEOUT", None)
 class Tcp(trio.abc.Stream):
     def __init__(self, stream: trio.SocketStream) -> None:
         self.write_error: OSError | None = None
-        self.read_timeout = math.inf
-        """A read that waits this long raises `httpx2.ReadTimeout`."""
-        self.deadline = math.inf
-        """A read at this time, or later, raises `trio.TooSlowError`."""
         self._socket = socket.socket(fileno=stream.socket.detach())
         self._socket.setblocking(False)
 
@@ -49,19 +41,14 @@ class Tcp(trio.abc.Stream):
         await trio.lowlevel.wait_writable(self._socket)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        silent_at = trio.current_time() + self.read_timeout
-        with trio.CancelScope(deadline=min(silent_at, self.deadline)):
-            while True:
-                await trio.lowlevel.wait_readable(self._socket)
-                try:
-                    return self._socket.recv(max_bytes or _READ_BYTES)
-                except BlockingIOError:
-                    continue
-                except OSError as error:
-                    raise trio.BrokenResourceError from error
-        if self.deadline < silent_at:
-            raise trio.TooSlowError
-        raise httpx2.ReadTimeout("")
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                return self._socket.recv(max_bytes or _READ_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise trio.BrokenResourceError from error
 
     def is_readable(self) -> bool:
         try:

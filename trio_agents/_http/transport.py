@@ -10,10 +10,9 @@ from __future__ import annotations
 
 import errno
 import functools
-import math
 import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Literal, Self, TypeAlias
 
 import httpx2
@@ -40,7 +39,10 @@ class BadSettings(httpx2.ConnectError):
 
 
 class Transport(httpx2.AsyncBaseTransport):
-    """It holds nothing, so any thread may use one, and it needs no closing."""
+    """It holds nothing, so any thread may use one, and it needs no closing.
+
+    Of a request's timeouts it keeps only ``connect``. The caller bounds the rest.
+    """
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
@@ -75,17 +77,17 @@ class Body(httpx2.AsyncByteStream):
     def is_spent(self) -> bool:
         return self._line is None or self._line.is_spent
 
-    async def receive(self, deadline: float) -> bytes:
-        """More of the body, or nothing at its end. Raises `trio.TooSlowError` at ``deadline``."""
+    def receive(self) -> Awaitable[bytes]:
+        """More of the body, or nothing at its end."""
         if self._line is None:
             raise httpx2.StreamClosed
-        return await self._line.receive(deadline)
+        return self._line.receive()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        chunk = await self.receive(math.inf)
+        chunk = await self.receive()
         if not chunk:
             raise StopAsyncIteration
         return chunk

@@ -21,7 +21,7 @@ from trio_agents.models._gemini import batch as gemini_batch
 from trio_agents.models._gemini import uploads as gemini_uploads
 from trio_agents.models._openai import batch as openai_batch
 from trio_agents.models._openai import uploads as openai_uploads
-from trio_agents.models._shared import failures, post
+from trio_agents.models._shared import download, failures
 from trio_agents.models._shared.base import HTTPModel
 from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE
 from trio_agents.models._shared.services import (
@@ -127,7 +127,9 @@ class Account:
         credentials = await model._credentials()
         self._last_headers.update(credentials)
         headers = credentials | dict(call.headers)
-        options = post.CallOptions(limits=model.limits, client=model.http_client, once=call.creates)
+        options = download.CallOptions(
+            limits=model.limits, client=model.http_client, once=call.creates
+        )
         if call.json is not None:
             options["json"] = call.json
         async with contextlib.AsyncExitStack() as stack:
@@ -138,13 +140,13 @@ class Account:
                 options["body"] = Streamed(chunks, sum(map(len, call.body)))
             url = self._locate(call.target)
             if call.each_line is None:
-                answer = await post.call(call.method, url, headers, **options)
+                answer = await download.call(call.method, url, headers, **options)
                 return Answer(answer.headers, self._parse(answer, call))
-            async with post.open_call(call.method, url, headers, **options) as download:
-                await self._read_lines(download, call.each_line)
-            return Answer(download.headers, None)
+            async with download.open_call(call.method, url, headers, **options) as body:
+                await self._read_lines(body, call.each_line)
+            return Answer(body.headers, None)
 
-    def _parse(self, answer: post.Answer, call: Call) -> Any:
+    def _parse(self, answer: download.Answer, call: Call) -> Any:
         if not answer.body.strip():
             return None
         if not call.is_large:
@@ -164,7 +166,7 @@ class Account:
         # A reply that came through a gateway names the provider behind it. It gets no key of ours.
         return endpoint.at(named.raw_path.decode())
 
-    async def _read_lines(self, download: post.Download, take: Callable[[JSON], None]) -> None:
+    async def _read_lines(self, body: download.Download, take: Callable[[JSON], None]) -> None:
         limits = self.model.limits
 
         def parse(line: bytes | bytearray) -> None:
@@ -173,7 +175,7 @@ class Account:
                     take(jsontext.loads(bytes(line), limits.json_depth))
 
         unfinished = bytearray()
-        async for chunk in download:
+        async for chunk in body:
             first, *others = chunk.split(b"\n")
             unfinished += first
             if len(unfinished) > limits.event_bytes:

@@ -33,10 +33,11 @@ from trio_agents._data.requests import (
 from trio_agents._http.secrets import secrets_of, shown_url
 from trio_agents.models._shared import diagnosis, encoding, failures
 from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE, Decoder, without
+from trio_agents.models._shared.download import call
 from trio_agents.models._shared.embeddings import Embedder, checked_texts
 from trio_agents.models._shared.keys import Key, KeySource, find_key, how_to_give_a_key
 from trio_agents.models._shared.limits import Limits
-from trio_agents.models._shared.post import Post, call
+from trio_agents.models._shared.post import Post
 from trio_agents.models._shared.vendors import VENDORS, Endpoint, locate
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:([!-~]+([ \t]+[!-~]+)*)?", re.ASCII)

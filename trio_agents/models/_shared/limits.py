@@ -16,7 +16,7 @@ class Limits:
     connect_timeout: float = 15.0
     """Seconds to connect, and again for the TLS handshake."""
     read_timeout: float = 600.0
-    """Seconds with no byte from the server. A keep-alive starts it again."""
+    """Seconds with no response, or no more of its body. A keep-alive starts it again."""
     progress_timeout: float = 1800.0
     """Seconds with nothing but keep-alives, or other bytes that add nothing to the reply."""
     event_bytes: int = 32 * 2**20
