@@ -51,7 +51,7 @@ class Canned:
         self._replies.clear()
         return 200, [(b"content-type", b"text/event-stream")]
 
-    async def receive(self, deadline):
+    async def receive(self):
         body, self._body = self._body, b""
         return body
 
