@@ -30,8 +30,8 @@ class Traits:
 
     kind: str
     """Its name until it is given one. Snapshots hold this."""
-    gives: Callable[[Sequence[Any]], Any]
-    """Its output type, from those of its parts."""
+    gives: Callable[[Sequence[Node]], Any]
+    """Its output type, from its parts."""
     accepts: Callable[[Any], Any] = lambda first: first
     """Its input type, from that of its first part."""
     speaker: int = 0

@@ -7,7 +7,7 @@ from typing import Any, Union
 
 import attrs
 
-from trio_agents._graph.node import BUT_FIRST, BUT_LAST, FIRST, LAST, NONE, Traits
+from trio_agents._graph.node import BUT_FIRST, BUT_LAST, FIRST, LAST, NONE, Node, Traits
 from trio_agents._stages import concurrent, sequential
 
 
@@ -17,12 +17,12 @@ class Combinator(Traits):
     """Takes the invocation, the input, and by name the arguments that it was made with."""
 
 
-def any_of(types: Sequence[Any]) -> Any:
-    return Union[tuple(types)]  # noqa: UP007
+def any_of(parts: Sequence[Node]) -> Any:
+    return Union[tuple(part._gives for part in parts)]  # noqa: UP007
 
 
-def _last(types: Sequence[Any]) -> Any:
-    return types[-1]
+def _last(parts: Sequence[Node]) -> Any:
+    return parts[-1]._gives
 
 
 def _list_of(item: Any) -> Any:
@@ -35,7 +35,7 @@ SEQUENCE = Combinator(
 LOOP = Combinator("loop", _last, body=sequential.loop, repeats=True)
 BRANCH = Combinator(
     "branch",
-    lambda types: any_of(types[BUT_FIRST]),
+    lambda parts: any_of(parts[BUT_FIRST]),
     body=sequential.branch,
     converses=BUT_FIRST,
     steps=(FIRST, BUT_FIRST),

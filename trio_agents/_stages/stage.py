@@ -319,7 +319,7 @@ def compose(
         parts=tuple(parts),
         traits=kind,
         accepts=kind.accepts(parts[0]._accepts),
-        gives=kind.gives([part._gives for part in parts]),
+        gives=kind.gives(parts),
         arguments=arguments,
         inside=inside or unique_names.together(parts),
         line=kind.line(parts),
