@@ -49,6 +49,9 @@ class Paced(httpx2.AsyncByteStream):
 
 
 A, B, C, *END = chat_text("a", "b", "c")
+# The first chunks of a stream are timed in one way, and the rest in another.
+MANY_CHUNKS = [b":\n\n"] * 20
+early_and_late = pytest.mark.parametrize("lead", [[], MANY_CHUNKS], ids=["early", "late"])
 
 
 async def ask_of(body, read):
@@ -58,13 +61,16 @@ async def ask_of(body, read):
         return await ask(OpenAIChat("m", api_key="", http_client=client, limits=limits), read)
 
 
-async def test_neither_keep_alives_nor_a_slow_reader_run_out_the_clock(autojump_clock):
+@early_and_late
+async def test_neither_keep_alives_nor_a_slow_reader_run_out_the_clock(autojump_clock, lead):
     async def dawdle(delta):
         await trio.sleep(99)
 
-    assert await ask_of(Paced(*[6, b":\n\n"] * 5, 6, A, 6, B, 6, *END), dawdle) == "ab"
+    body = Paced(*lead, *[6, b":\n\n"] * 5, 6, A, 6, B, 6, *END)
+    assert await ask_of(body, dawdle) == "ab"
 
 
+@early_and_late
 @pytest.mark.parametrize(
     ("steps", "reading", "ends_at", "limit"),
     [
@@ -77,13 +83,13 @@ async def test_neither_keep_alives_nor_a_slow_reader_run_out_the_clock(autojump_
     ],
 )
 async def test_a_stall_ends_on_time_wherever_it_falls(
-    autojump_clock, steps, reading, ends_at, limit
+    autojump_clock, lead, steps, reading, ends_at, limit
 ):
     async def read(delta):
         await trio.sleep(reading)
 
     with pytest.raises(IncompleteResponse, match=limit):
-        await ask_of(Paced(*steps), read)
+        await ask_of(Paced(*lead, *steps), read)
     assert trio.current_time() == ends_at
 
 
@@ -94,7 +100,8 @@ async def test_a_chunk_that_ties_with_its_deadline_is_not_half_read(autojump_clo
 
     class Tied(httpx2.AsyncByteStream):
         async def __aiter__(self):
-            yield event(A)
+            for step in [*MANY_CHUNKS, A]:
+                yield event(step)
             with trio.CancelScope(shield=True):  # as a read that has its bytes, and has yet to run
                 await trio.sleep(11)
             yield event({"choices": [{"delta": {"content": "b"}, "finish_reason": "stop"}]})
@@ -105,13 +112,15 @@ async def test_a_chunk_that_ties_with_its_deadline_is_not_half_read(autojump_clo
     assert seen == ["a"]
 
 
-async def test_what_the_reader_raises_is_not_taken_for_the_server_s_doing(serve):
+@early_and_late
+async def test_what_the_reader_raises_is_not_taken_for_the_server_s_doing(serve, lead):
     async def refuse(delta):
         if delta == TextDelta("b"):
             raise failure
 
     failure = trio.TooSlowError()
-    async with serve([A, 0.01, B, C, *END]) as server:
+    apart = [step for each in lead for step in (each, 0.002)]
+    async with serve([*apart, A, 0.01, B, C, *END]) as server:
         with pytest.raises(trio.TooSlowError) as caught:
             await ask(server.model(), refuse)
         await server.all_closed()

@@ -30,6 +30,7 @@ logger = logging.getLogger("trio_agents.models")
 
 _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
+_CHUNKS_BEFORE_WATCHDOG = 8  # its task costs about as much as their cancel scopes
 _USED_ON_ASYNCIO = ("no running event loop", "Event loop is closed")
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
@@ -37,11 +38,12 @@ _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyErro
 class Download:
     """One request, and then its response. Iterating over it gives the body's chunks."""
 
+    headers: httpx2.Headers
+    """Set together with ``status``."""
     _response: Response
 
     def __init__(self, url: httpx2.URL, limits: Limits) -> None:
         self.status = 0
-        self.headers = httpx2.Headers()
         self.never_connected = False
         self.is_lost = False
         """Whether the connection has failed or stalled."""
@@ -117,6 +119,13 @@ class Download:
 
         For a long stream this costs less than `receive`. No time in ``take`` counts as silence.
         """
+        for _ in range(_CHUNKS_BEFORE_WATCHDOG):
+            chunk = await self.receive()
+            if not chunk or not await take(chunk):
+                return
+        await self._pour_under_watchdog(take)
+
+    async def _pour_under_watchdog(self, take: Callable[[bytes], Awaitable[bool]]) -> None:
         watchdog = Watchdog(self._next_deadline())
 
         async def keep_time() -> None:
