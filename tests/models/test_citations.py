@@ -168,3 +168,19 @@ async def test_a_citation_is_sent_back_only_with_its_document(model, files, is_k
     body = await encode(model, [UserMessage([*files, "Why?"]), reply.message, UserMessage("And?")])
     assert ("citations" in body["messages"][1]["content"][0]) == is_kept
     assert reply.message.parts[0].native == {"citations": [note]}
+
+
+@pytest.mark.parametrize("index", [{}, "0", 0.5, [0], -1])
+async def test_a_citation_with_a_damaged_number_does_not_end_the_conversation(index):
+    note = {"type": "char_location", "document_index": index, "document_title": "notes.txt"}
+    steps = wire.anthropic(*block(0, {"type": "text", "text": "So", "citations": [note]}))
+    reply = await decode(CITING, *steps)
+    body = await encode(CITING, [UserMessage([NOTES, "Why?"]), reply.message, UserMessage("And?")])
+    assert body["messages"][1]["content"] == [{"type": "text", "text": "So"}]
+
+
+@pytest.mark.parametrize("odd", [{"type": "tool_result"}, {"type": "document"}])
+async def test_a_block_of_the_server_s_is_not_taken_for_one_of_our_documents(odd):
+    reply = await decode(CITING, *wire.anthropic(*block(0, odd)))
+    body = await encode(CITING, [UserMessage("Why?"), reply.message, UserMessage("And?")])
+    assert body["messages"][1]["content"] == [odd]

@@ -22,7 +22,7 @@ def fit(turns: list[JSON], enabled: bool) -> None:
             elif block["type"] == "text":
                 if block.get("citations") and not has_fetched:
                     turn["content"][at] = _without_stale(block, titles)
-            elif enabled:
+            elif enabled and turn["role"] == "user":
                 for document in _documents(block):
                     document.update(ENABLED)
                     titles.append(document.get("title"))
@@ -36,7 +36,9 @@ def _documents(block: JSON) -> list[JSON]:
 def _without_stale(block: JSON, titles: list[object]) -> JSON:
     def stands(citation: JSON) -> bool:
         index = citation.get("document_index")
-        return index is None or titles[index : index + 1] == [citation.get("document_title")]
+        if not isinstance(index, int):
+            return index is None
+        return titles[index : index + 1] == [citation.get("document_title")]
 
     if kept := [citation for citation in block["citations"] if stands(citation)]:
         return block | {"citations": kept}
