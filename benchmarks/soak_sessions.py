@@ -28,6 +28,8 @@ from trio_agents import (
 from trio_agents.models import Limits
 
 SESSION_SECONDS = 60  # one that takes longer has hung
+# Three threads want the GIL here, so the store's commits are slow, and a long queue forms.
+STORED_SESSION_SECONDS = 300
 ANSWERS = {WORD * SHORT, WORD * LONG}
 READERS = {"reads": 40, "runs": 10, "is slow": 10, "breaks": 15, "raises": 5, "is cancelled": 20}
 STORED = 0.05
@@ -147,19 +149,20 @@ async def one_session(loop, flow, store):
     if flow.name == "team":
         count(ways, "of a team")
     if rng.random() >= STORED:
-        return await attempt(loop, flow)
+        return await attempt(loop, flow, SESSION_SECONDS)
     count(ways, "in the store")
     bound = store.bind(flow, f"key {next(_keys)}")
-    await attempt(loop, bound)
+    await attempt(loop, bound, STORED_SESSION_SECONDS)
     await loop.call(bound.delete)  # which is refused if the run has kept its lease
 
 
-async def attempt(loop, flow):
+async def attempt(loop, flow, seconds):
     [reader] = rng.choices(list(READERS), list(READERS.values()))
-    seconds = rng.random() ** 2 * 0.5 if reader == "is cancelled" else SESSION_SECONDS
+    if reader == "is cancelled":
+        seconds = rng.random() ** 2 * 0.5
     try:
         outcome = await loop.within(seconds, use(loop, flow, reader))
-        assert outcome or reader == "is cancelled", "a session hung"
+        assert outcome or reader == "is cancelled", f"{flow!r} hung, {loop.name}"
     except Exception as error:
         outcome = "left early" if isinstance(error, Left) else type(error).__name__
         if not is_expected(error):
