@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import bridge, commands, compare, decoders, growth, load, partial, storage
 from benchmarks.server import serving
+from benchmarks.store_load import store_load
 
 # Each is given the server's origin, and returns whether its targets held.
 SECTIONS = {
@@ -30,6 +31,7 @@ SECTIONS = {
     "stalled": load.stalled,
     "store": storage.store_growth,
     "store-peer": storage.store_peer,
+    "store-load": store_load,
     "commands": commands.commands,
 }
 
