@@ -101,6 +101,8 @@ def acp_outputs():
     ]
     usage = {"inputTokens": 3, "outputTokens": 1, "thoughtTokens": 1}
     yield as_lines([*start, {"id": 4, "result": {"stopReason": "end_turn", "usage": usage}}])
+    spent = update("token_usage", usage=usage)
+    yield as_lines([*start, spent, spent, {"id": 4, "result": {"stopReason": "end_turn"}}])
     yield as_lines([*start, {"id": 4, "error": {"code": -32000, "message": "No.", "data": {}}}])
 
 

@@ -52,6 +52,43 @@ def heard(tmp_path):
     return [json.loads(line) for line in (tmp_path / "heard").read_text().splitlines()]
 
 
+def spent(session="s"):
+    counts = {"totalTokens": 15, "inputTokens": 10, "outputTokens": 5}
+    parts = {"cachedReadTokens": 4, "cachedWriteTokens": 3, "thoughtTokens": 2}
+    return update("token_usage", session, usage=counts | parts)
+
+
+def totals(usage):
+    cache = usage.cached_tokens, usage.cache_write_tokens
+    return usage.input_tokens, usage.output_tokens, usage.reasoning_tokens, *cache
+
+
+END_WITH_USAGE = end()
+END_WITH_USAGE["result"]["usage"] = {"inputTokens": 6, "outputTokens": 3, "thoughtTokens": 2}
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([spent(), spent("other"), spent(), end()], (20, 10, 4, 8, 6)),
+        ([END_WITH_USAGE], (6, 5, 2, 0, 0)),
+        ([spent(), END_WITH_USAGE], (10, 5, 2, 4, 3)),
+    ],
+    ids=["for each call", "at the end", "both"],
+)
+async def test_tokens_are_counted_once_however_they_are_reported(peer, tmp_path, steps, expected):
+    result = await peer(*PROMPTED, say("Yes"), *steps).run("Go")
+    assert totals(result.usage) == expected
+    assert heard(tmp_path)[0]["params"]["clientCapabilities"] == {"session": {"tokenUsage": {}}}
+
+
+async def test_a_turn_that_fails_keeps_the_tokens_that_were_reported(peer):
+    with pytest.raises(CommandError) as caught:
+        await peer(*PROMPTED, spent(), "exit 1")("Go")
+    assert totals(caught.value.usage) == (10, 5, 2, 4, 3)
+    assert caught.value.usage.unmeasured_requests == 0
+
+
 async def test_a_request_with_our_id_is_no_result_and_another_session_is_not_ours(peer, tmp_path):
     write = {"id": 3, "method": "fs/write_text_file", "params": {"path": "made", "content": "x"}}
     steps = ["echo A banner", *PROMPTED, write, "hear", say("No", "other"), say("Yes"), end()]

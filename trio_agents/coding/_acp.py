@@ -130,8 +130,9 @@ class AcpDialect(UpdateReader):
         return True
 
     def _turn(self, folder: str) -> Script:
-        # With no capabilities on our side, an agent reads, writes and runs commands by itself.
-        hello = yield "initialize", {"protocolVersion": VERSION, "clientCapabilities": {}}
+        # Offered no files and no terminal, an agent reads, writes and runs commands by itself.
+        able: JSON = {"session": {"tokenUsage": {}}}
+        hello = yield "initialize", {"protocolVersion": VERSION, "clientCapabilities": able}
         if hello.get("protocolVersion") != VERSION:
             raise CommandError(
                 f"{self.label} speaks version {hello.get('protocolVersion')!r:.20} of the Agent "

@@ -10,6 +10,7 @@ import attrs
 
 from trio_agents._data.errors import IncompleteResponse, Refusal
 from trio_agents._data.requests import ReasoningDelta, TextDelta
+from trio_agents._data.usage import NO_USAGE, Usage
 from trio_agents.coding._dialect import JSON, Dialect, Report, count, text_of, tokens
 from trio_agents.models._shared.schemas import in_words
 
@@ -21,6 +22,7 @@ _COUNTS = ("inputTokens", "outputTokens", "cachedReadTokens", "cachedWriteTokens
 
 class UpdateReader(Dialect):
     _is_prompted = False  # what comes earlier is a banner, or history being replayed
+    _reports_each_call = False
 
     @functools.cached_property
     def _said(self) -> list[str]:
@@ -49,6 +51,9 @@ class UpdateReader(Dialect):
                 yield from self._progress(id, update)
             case {"sessionUpdate": "tool_call_update", "toolCallId": str(id)}:
                 yield from self._progress(id, update)
+            case {"sessionUpdate": "token_usage", "usage": dict(counts)}:
+                self._reports_each_call = True
+                self.usage = (self.usage or NO_USAGE) + _usage_of_call(counts)
 
     def _call(self, id: str, call: JSON) -> Iterator[Report]:
         self._said.clear()
@@ -66,7 +71,8 @@ class UpdateReader(Dialect):
         yield from self._finished(id, text or call.get("rawOutput"), failed)
 
     def _conclude(self, stop: object, counts: object) -> None:
-        if isinstance(counts, dict):
+        # An older agent gives the whole turn's counts here, and none of them includes another.
+        if isinstance(counts, dict) and not self._reports_each_call:
             self.usage = attrs.evolve(
                 tokens(counts, *_COUNTS),
                 output_tokens=count(counts, "outputTokens", "thoughtTokens"),
@@ -78,6 +84,16 @@ class UpdateReader(Dialect):
         else:
             kind = Refusal if stop == "refusal" else IncompleteResponse
             self.failure = kind(f"its agent stopped for {stop!r}")
+
+
+def _usage_of_call(counts: JSON) -> Usage:
+    return Usage(
+        input_tokens=count(counts, "inputTokens"),
+        output_tokens=count(counts, "outputTokens"),
+        cached_tokens=count(counts, "cachedReadTokens"),
+        cache_write_tokens=count(counts, "cachedWriteTokens"),
+        reasoning_tokens=count(counts, "thoughtTokens"),
+    )
 
 
 def arguments_of(call: JSON) -> JSON:

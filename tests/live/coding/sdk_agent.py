@@ -43,7 +43,8 @@ class Agent:
     async def send(self, update):
         await self.client.session_update(session_id=self.session, update=update)
 
-    async def initialize(self, protocol_version, **rest):
+    async def initialize(self, protocol_version, client_capabilities, **rest):
+        self.reports_usage = client_capabilities.session.token_usage is not None
         able = schema.AgentCapabilities(load_session=True)
         return acp.InitializeResponse(protocol_version=protocol_version, agent_capabilities=able)
 
@@ -80,9 +81,11 @@ class Agent:
                 subprocess.Popen(["sleep", "300"], start_new_session=True)  # noqa: ASYNC220
             elif verb == "wait":
                 await self.cancelled.wait()
-        usage = schema.Usage(total_tokens=15, input_tokens=10, output_tokens=3, thought_tokens=2)
+        usage = schema.Usage(total_tokens=15, input_tokens=10, output_tokens=5, thought_tokens=2)
+        if self.reports_usage:
+            await self.send(schema.SessionUpdateTokenUsage(usage=usage))
         stop = "cancelled" if self.cancelled.is_set() else "end_turn"
-        return acp.PromptResponse(stop_reason=stop, usage=usage)
+        return acp.PromptResponse(stop_reason=stop)
 
     async def ask(self, id, kind):
         await self.send(
