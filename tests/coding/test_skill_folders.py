@@ -44,7 +44,7 @@ def test_a_file_reads_the_same_however_it_was_saved(folder, name, data):
     ("written", "meant"),
     [
         ("Use when: a test fails", "Use when: a test fails"),
-        ("See issue #12 --- and C:\\new", "See issue #12 --- and C:\\new"),
+        ("See order #12 --- and C:\\new", "See order #12 --- and C:\\new"),
         ('Say "hi":\n  and then: go #1\n# a comment', 'Say "hi": and then: go #1'),
         ("\n  Use when: asked", "Use when: asked"),
         ("[Beta] *Bold* & `code` 🎉", "[Beta] *Bold* & `code` 🎉"),

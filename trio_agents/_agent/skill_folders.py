@@ -2,7 +2,7 @@
 
 The file is YAML front matter between two ``---`` lines, and then the instructions. People write
 that YAML as if it were ``key: the rest of the line``, and the programs that they write it for let
-them. A YAML parser fails at ``description: Use when: x``, and cuts ``issue #12`` at the ``#``. So a
+them. A YAML parser fails at ``description: Use when: x``, and cuts ``order #12`` at the ``#``. So a
 value that starts without a quote or a block sign is taken as it stands, and YAML gets the rest.
 """
 
