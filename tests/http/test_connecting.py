@@ -14,7 +14,7 @@ from tests.http.helpers import OK, ask, listen, only_our_pool, read_request
 from tests.support import server as scripted
 from tests.support.server import DROP, Response, chat_text
 from trio_agents import Agent, CompositionError, ProviderError
-from trio_agents._http import connection, exchange
+from trio_agents._http import exchange, proxies
 from trio_agents._nursery import open_nursery
 from trio_agents.models import OpenAIChat
 
@@ -160,7 +160,7 @@ def test_no_proxy_means_what_it_does_to_httpx2(monkeypatch):
         client = httpx2.AsyncClient(verify=trust)
         for url in map(httpx2.URL, URLS.split()):
             is_direct = client._transport_for_url(url) is client._transport
-            assert connection.proxy_for(url) == (None if is_direct else "http://127.0.0.1:1"), (
+            assert proxies.proxy_for(url) == (None if is_direct else "http://127.0.0.1:1"), (
                 entry,
                 url,
             )

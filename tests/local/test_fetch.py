@@ -7,7 +7,7 @@ import trio
 from tests.local import tiny
 from tests.local.helpers import contents, publish, refused
 from tests.support.procs import marked, until
-from trio_agents.local._fetch import describe
+from trio_agents.local._gguf import describe
 from trio_agents.local._serve import _prepare
 from trio_agents.local._sources import BadSource, choose_gguf
 

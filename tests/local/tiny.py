@@ -7,7 +7,7 @@ import numpy as np
 from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
 
-from trio_agents.local._fetch import convert
+from trio_agents.local._gguf import convert
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TOKENS = [*SPECIAL, *bytes_to_unicode().values(), "he"]

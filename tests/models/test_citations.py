@@ -19,7 +19,7 @@ from trio_agents.messages import (
     UserMessage,
 )
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat
-from trio_agents.models._shared.encoding import upload_of
+from trio_agents.models._shared.attachments import upload_of
 
 BEFORE, CLAIM = "Żółw 🐢: ", "ünf 🐢"
 SOURCE = {"url": "https://a.invalid", "title": "A"}

@@ -31,7 +31,7 @@ from trio_agents.models import (
     ToolSpec,
 )
 from trio_agents.models._openai.services import OpenAIAccount
-from trio_agents.models._shared.encoding import upload_of
+from trio_agents.models._shared.attachments import upload_of
 from trio_agents.models._shared.vendors import resolve
 
 CITY = '{"name": "Paris"}'

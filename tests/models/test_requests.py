@@ -20,7 +20,7 @@ from trio_agents.messages import (
     UserMessage,
 )
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat, Request, ToolSpec
-from trio_agents.models._shared.encoding import upload_of
+from trio_agents.models._shared.attachments import upload_of
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
 F = ToolSpec("f", "", SCHEMA)

@@ -19,7 +19,7 @@ from trio_agents.messages import (
     UserMessage,
 )
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat, Request, ToolSpec
-from trio_agents.models._shared.encoding import upload_of
+from trio_agents.models._shared.attachments import upload_of
 
 SCHEMA = {"type": "object", "title": "A b", "properties": {"n": {"type": "integer"}}}
 TOOLS = [ToolSpec("f", "Does it.", SCHEMA), ToolSpec("g.h", "", {"type": "object"})]

@@ -17,7 +17,7 @@ import referencing.exceptions
 import referencing.jsonschema
 
 from trio_agents._convert import jsontext
-from trio_agents._convert.annotations import schema_pattern
+from trio_agents._convert.bounds import schema_pattern
 from trio_agents._convert.jsonable import Invalid
 from trio_agents._convert.schema import Schema, subschemas
 from trio_agents._values.errors import CompositionError

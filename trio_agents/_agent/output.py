@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 
 from trio_agents._convert import jsontext
-from trio_agents._convert.annotations import is_rule, notes_of, plain
+from trio_agents._convert.annotations import plain
+from trio_agents._convert.bounds import is_rule, notes_of
 from trio_agents._convert.jsonable import Invalid
 from trio_agents._convert.schema import Schema, is_object, moved_to
 from trio_agents._stages.callables import schema_of

@@ -6,19 +6,18 @@ And `subschemas`, for whoever reads or rewrites a schema, ours or a stranger's.
 from __future__ import annotations
 
 import enum
-import inspect
 import itertools
 import math
 import os
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ForwardRef, get_args, get_origin
 from urllib.parse import unquote
 
 import attrs
 
 from trio_agents._convert import annotations as kinds
-from trio_agents._convert import jsontext
+from trio_agents._convert import bounds, jsontext
+from trio_agents._convert.docstrings import describe
 from trio_agents._convert.jsonable import STRINGS, choices, jsonable
 from trio_agents._secrets import blank, secrets_in
 
@@ -168,8 +167,8 @@ class _Describer:
             schema = self._bare(bare, where)
         else:
             schema = self._once(alias, self._aliases, lambda: self._bare(bare, where))
-        for note in kinds.enforced_notes(kind, where):
-            schema |= kinds.keywords(note, bare, schema)
+        for note in bounds.enforced_notes(kind, where):
+            schema |= bounds.keywords(note, bare, schema)
         return schema
 
     def _bare(self, kind: Any, where: str) -> Schema:
@@ -321,111 +320,3 @@ def _unresolved(where: str, detail: str) -> TypeError:
         "Define the type at the top level of its module, or do not write it as a string. "
         "One that contains itself must be a class, a `type` statement or a TypeAliasType."
     )
-
-
-# Descriptions for the model, from docstrings in Google, NumPy, Sphinx or Epydoc style.
-#
-# What a docstring says of a parameter goes beside that parameter in the schema. All the rest is the
-# description, word for word. Parsers of docstrings keep only the sections that they know, and would
-# drop a warning that follows ``Args:``. So this only cuts out what it recognises.
-
-
-_TITLES = "args|arguments|params|attributes|fields|(other )?parameters|keyword arg(ument)?s"
-_HEADING = re.compile(rf"({_TITLES}):?", re.IGNORECASE)
-_UNDERLINE = re.compile("-{3,}")
-
-# The first line of an entry. Any further lines are indented under it.
-_GOOGLE = re.compile(r"(?P<names>\w+)\s*(\(.*?\))?\s*:(?P<text>.*)")
-_NUMPY = re.compile(r"(?P<names>\w+(, *\w+)*)\s*(:\s*(\S*$|(?P<text>.*)))?")
-_FIELD = re.compile(
-    r"[:@](param|parameter|arg|argument|key|keyword|[ic]?var)\s+(.*?\s)??(?P<names>\w+)\s*:"
-    r"(?P<text>.*)"
-)
-_FIELD_TYPE = re.compile(r"[:@](var)?type\s+(?P<names>\w+)\s*:.*")
-
-
-def describe(thing: object, names: Collection[str] = ()) -> tuple[str, dict[str, str]]:
-    """A function's or class's docstring without the entries for ``names``, and those entries."""
-    lines = _docstring(kinds.without_partials(thing)).splitlines()
-    prose: list[str] = []
-    notes: dict[str, str] = {}
-    section = None  # how entries are written here, if this is a section of parameters
-    heading: list[str] = []  # held back, since it goes if an entry is the next thing under it
-    at = 0
-    while at < len(lines):
-        line = lines[at].strip()
-        is_underlined = at + 1 < len(lines) and _UNDERLINE.fullmatch(lines[at + 1].strip())
-        entry = None if is_underlined else _entry(line, section, names)
-        if entry is not None:
-            end = _end_of_entry(lines, at)
-            for name in _names(entry):
-                notes[name] = " ".join([notes.get(name, ""), _text(entry, lines[at + 1 : end])])
-            heading = []
-        elif _HEADING.fullmatch(line):
-            section = _NUMPY if is_underlined else _GOOGLE
-            end = at + 2 if is_underlined else at + 1
-            prose += heading
-            heading = lines[at:end]
-        else:
-            if is_underlined or (line.endswith(":") and not _indent(lines[at])):
-                section = None
-            end = at + 1
-            if line or not heading:
-                prose += [*heading, lines[at]]
-                heading = []
-        at = end
-    text = re.sub(r"\n{3,}", "\n\n", "\n".join(prose))
-    return text.strip(), {name: note.strip() for name, note in notes.items()}
-
-
-def _docstring(thing: object) -> str:
-    if isinstance(thing, type):
-        text = vars(thing).get("__doc__") or ""
-        if text.startswith(f"{thing.__name__}("):  # made up by dataclasses or NamedTuple
-            return ""
-        return inspect.cleandoc(text)
-    texts = [inspect.getdoc(thing)]
-    method = inspect.getattr_static(type(thing), "__call__", None)
-    if inspect.isfunction(method) and method.__doc__:  # an instance that can be called
-        texts.append(inspect.getdoc(method))
-    return "\n\n".join(filter(None, texts))
-
-
-def _entry(
-    line: str, section: re.Pattern[str] | None, names: Collection[str]
-) -> re.Match[str] | None:
-    for pattern in filter(None, [_FIELD, _FIELD_TYPE, section]):
-        entry = pattern.fullmatch(line)
-        if entry and all(name in names for name in _names(entry)):
-            return entry
-    return None
-
-
-def _names(entry: re.Match[str]) -> list[str]:
-    return entry["names"].replace(",", " ").split()
-
-
-def _text(entry: re.Match[str], rest: list[str]) -> str:
-    if entry.re is _FIELD_TYPE:
-        return ""
-    # In NumPy's style the first line has the type. A bare one says no more than the schema does,
-    # but "int, in cents" or "{'a', 'b'}, optional" may.
-    first = entry["text"] or ""
-    if entry.re is _NUMPY and rest:
-        first = first.removesuffix(", optional")
-        first = f"({first})" if "," in first else ""
-    return " ".join(" ".join([first, *rest]).split())
-
-
-def _end_of_entry(lines: list[str], start: int) -> int:
-    end = start + 1
-    for at in range(start + 1, len(lines)):
-        if lines[at].strip():
-            if _indent(lines[at]) <= _indent(lines[start]):
-                break
-            end = at + 1
-    return end
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())

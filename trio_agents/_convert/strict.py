@@ -20,6 +20,7 @@ import cattrs
 from cattrs.v import format_exception
 
 from trio_agents._convert import annotations as kinds
+from trio_agents._convert import bounds
 from trio_agents._convert.annotations import TAG, is_pydantic, is_record, name_of, plain
 from trio_agents._convert.jsonable import STRINGS, Invalid, choices
 
@@ -47,12 +48,12 @@ def structure(converter: cattrs.Converter, data: object, kind: Any) -> Any:
 def make_converter(
     *,
     omit_if_default: bool = False,
-    notes_of: Callable[[Any], Iterable[Any]] = kinds.enforced_notes,
+    notes_of: Callable[[Any], Iterable[Any]] = bounds.enforced_notes,
 ) -> cattrs.Converter:
     def annotated_hook(kind: Any, converter: cattrs.Converter) -> Hook:
         bare = plain(kind)
-        bounds = [bound for note in notes_of(kind) for bound in kinds.bounds_of(note).items()]
-        return lambda data, _: kinds.within_bounds(converter.structure(data, bare), bounds)
+        rules = [rule for note in notes_of(kind) for rule in bounds.bounds_of(note).items()]
+        return lambda data, _: bounds.within_bounds(converter.structure(data, bare), rules)
 
     converter = cattrs.Converter(forbid_extra_keys=True, omit_if_default=omit_if_default)
     usual = {
@@ -319,6 +320,6 @@ def _explained(faults: list[Any]) -> ValueError:
 STRICT = make_converter()
 """For what a model sends now."""
 
-STORED = make_converter(notes_of=kinds.direct_notes)
+STORED = make_converter(notes_of=bounds.direct_notes)
 """For what was accepted before. A snapshot may have been stored by a release that did not enforce
 the bounds behind an alias or a ``NewType``, and it must still resume."""

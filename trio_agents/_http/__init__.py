@@ -2,6 +2,7 @@
 
 - `sse`, `wire`: server-sent events and HTTP/1.1 as bytes, with no I/O.
 - `secrets`: keeping a request's keys out of errors and logs.
+- `proxies`: which proxy the environment names for a URL.
 - `connection`: a *line*, which is one connection to one server, direct or through a proxy.
 - `pool`: the idle lines, and an httpx2 transport that takes one for each request.
 - `exchange`: sending one request, by that transport or by the application's own client.

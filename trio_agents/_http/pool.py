@@ -25,7 +25,8 @@ from typing import Literal, Self, TypeAlias
 import httpx2
 import trio
 
-from trio_agents._http.connection import Line, SocksLine, TcpLine, proxy_for
+from trio_agents._http.connection import Line, SocksLine, TcpLine
+from trio_agents._http.proxies import proxy_for
 
 KEEP_SECONDS = 30.0
 _OPENINGS_AT_ONCE = 32

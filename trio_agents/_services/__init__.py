@@ -24,5 +24,6 @@ created. When the run resumes, the agent makes its request again, and the note l
 job in place of the queue.
 
 Uploads and caches (``remote.py``) are held in the same way, by a block (``sources.py``) and by the
-jobs that read them, and go with the last holder. All of it reaches a run only through `Context`.
+jobs that read them, and go with the last holder. The work that requests share is done by a
+block's own tasks (``tasks.py``). All of it reaches a run only through `Context`.
 """

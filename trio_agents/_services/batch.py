@@ -27,8 +27,9 @@ from trio_agents._services.jobs import (
     Throttle,
 )
 from trio_agents._services.prices import BATCHED, PriceList, estimate
-from trio_agents._services.remote import SharedTasks, account_of, mark_unsent, own_copy
+from trio_agents._services.remote import account_of
 from trio_agents._services.sources import Need, Source, SourceBlock
+from trio_agents._services.tasks import SharedTasks, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
 from trio_agents._values.errors import BudgetExceeded, CompositionError, ProviderError
 from trio_agents._values.messages import AssistantMessage, Text, Thinking, ToolCall

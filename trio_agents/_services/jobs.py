@@ -18,14 +18,11 @@ from trio_agents._services.remote import (
     Creation,
     InDoubt,
     RemoteFile,
-    SharedTasks,
     account_of,
-    cleaning_up,
-    logger,
     new_tag,
-    own_copy,
     release_all,
 )
+from trio_agents._services.tasks import SharedTasks, cleaning_up, logger, own_copy
 from trio_agents._values.errors import AgentError, CompositionError, ProviderError
 from trio_agents._values.requests import Job, Model
 from trio_agents.models._shared.services import (

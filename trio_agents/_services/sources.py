@@ -21,14 +21,8 @@ import trio
 
 from trio_agents import Context
 from trio_agents._convert import jsontext
-from trio_agents._services.remote import (
-    RemoteFile,
-    SharedTasks,
-    account_of,
-    logger,
-    mark_unsent,
-    own_copy,
-)
+from trio_agents._services.remote import RemoteFile, account_of
+from trio_agents._services.tasks import SharedTasks, logger, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
 from trio_agents._values.errors import CompositionError, ProviderError
 from trio_agents._values.files import File, media_type_of
@@ -38,10 +32,10 @@ from trio_agents.models import Anthropic, OpenAIChat
 from trio_agents.models._anthropic import services as anthropic
 from trio_agents.models._gemini.services import GeminiAccount
 from trio_agents.models._openai import services as openai
-from trio_agents.models._shared import encoding
+from trio_agents.models._shared import attachments
 from trio_agents.models._shared.base import HTTPModel
-from trio_agents.models._shared.decoder import JSON
 from trio_agents.models._shared.services import Account, Content, OnDisk, Remote
+from trio_agents.models._shared.shapes import JSON
 
 MAX_INLINE = 100 * 2**20
 """The largest path that is read into memory, for a provider that has no uploads."""
@@ -102,7 +96,7 @@ class Source:
             _check_fits_in_memory(path, status.st_size, "It is no kind of media that is known")
             return cls._of_file(File.from_path(path))
         on_disk = OnDisk(path.absolute(), status.st_size)
-        stand_in = encoding.Upload(
+        stand_in = attachments.Upload(
             media_type=media_type, url=_UNREAD, name=path.name, size=on_disk.size
         )
         return cls(stand_in, Content(path.name, media_type, [on_disk]), on_disk)
@@ -114,7 +108,7 @@ class Source:
 
     def uploaded_as(self, reference: str) -> File:
         assert self.content is not None
-        upload = encoding.upload_of(self.file, reference)
+        upload = attachments.upload_of(self.file, reference)
         return attrs.evolve(upload, media_type=self.content.media_type)
 
     async def inline(self) -> File:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 import attrs
 
-from trio_agents._convert.schema import describe
+from trio_agents._convert.docstrings import describe
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Invocation, Runnable
 from trio_agents._stages.callables import Signature, as_async, read_signature

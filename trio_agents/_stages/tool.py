@@ -10,8 +10,9 @@ from typing import Any, NotRequired, TypedDict, Unpack, overload
 
 import attrs
 
+from trio_agents._convert.docstrings import describe
 from trio_agents._convert.jsonable import Invalid
-from trio_agents._convert.schema import annotate, describe, is_object
+from trio_agents._convert.schema import annotate, is_object
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Runnable
 from trio_agents._stages.callables import (

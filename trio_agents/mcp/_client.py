@@ -28,7 +28,7 @@ from trio_agents._values.requests import ToolSpec
 from trio_agents.mcp._content import from_resource, from_result
 from trio_agents.mcp._http import HttpLink
 from trio_agents.mcp._link import McpLink, StdioLink, ungrouped
-from trio_agents.models._shared.families import short_digest, wire_name
+from trio_agents.models._shared.names import short_digest, wire_name
 from trio_agents.processes._launch import StrPath
 from trio_agents.processes._sandbox import Sandbox, check_sandbox
 

@@ -24,7 +24,7 @@ from trio_agents._values.budget import Budget
 from trio_agents._values.errors import AgentError, Blocked, CompositionError, ToolError
 from trio_agents.mcp._content import to_error, to_result
 from trio_agents.mcp._link import ungrouped
-from trio_agents.models._shared.families import wire_name
+from trio_agents.models._shared.names import wire_name
 from trio_agents.processes._buffers import LineSplitter
 
 _MAX_REQUEST = 4 << 20  # as the SDK has it over HTTP

@@ -30,7 +30,7 @@ from trio_agents._values.messages import Text, ToolCall, new_call_id
 from trio_agents._values.requests import ToolSpec
 from trio_agents.coding._clis.dialect import JSON, NO_SUCH_METHOD, Relay
 from trio_agents.coding._clis.needs import at
-from trio_agents.models._shared.families import wire_name
+from trio_agents.models._shared.names import wire_name
 from trio_agents.models._shared.schemas import plain
 from trio_agents.processes._buffers import LineSplitter
 

@@ -25,16 +25,11 @@ from trio_agents._values.messages import (
 )
 from trio_agents._values.requests import Request, Settings, ToolSpec, origin
 from trio_agents.models._anthropic.stream import AnthropicDecoder
-from trio_agents.models._shared import encoding, failures, schemas
+from trio_agents.models._shared import attachments, embedding, encoding, failures, schemas
 from trio_agents.models._shared.base import HTTPModel
-from trio_agents.models._shared.decoder import JSON, without
-from trio_agents.models._shared.families import (
-    Efforts,
-    defers_tools,
-    dialect_of,
-    family_of,
-    wire_name,
-)
+from trio_agents.models._shared.families import Efforts, defers_tools, dialect_of, family_of
+from trio_agents.models._shared.names import wire_name
+from trio_agents.models._shared.shapes import JSON, present, without
 from trio_agents.models._shared.vendors import CLOUDS, Key
 
 # The later version, 2026-10-21, removes `temperature` for every model, and Bedrock lacks it for
@@ -81,7 +76,7 @@ class Anthropic(HTTPModel):
         if request is None:  # it may be a batch, or a call about a file
             has_uploads = self._endpoint.vendor not in CLOUDS
         else:
-            has_uploads = any(encoding.uploads_in(request.continuation.messages))
+            has_uploads = any(attachments.uploads_in(request.continuation.messages))
         if has_uploads:
             betas.append(_FILES_BETA)
         headers = {"anthropic-version": _VERSION} | key.headers("x-api-key")
@@ -101,7 +96,7 @@ class Anthropic(HTTPModel):
             path = "/publishers/anthropic/models/count-tokens:rawPredict"
         return (await self._call("POST", path, {"model": self.name} | body))["input_tokens"]
 
-    def _embedder(self, dimensions: int | None) -> encoding.Embedder:
+    def _embedder(self, dimensions: int | None) -> embedding.Embedder:
         raise CompositionError(
             "Anthropic has no embeddings. Use another provider's model for them, such as "
             'OpenAI("text-embedding-3-small").'
@@ -147,11 +142,13 @@ class Anthropic(HTTPModel):
         cites = self.cite_files and request.output is None  # a schema rules out citations
         turns = _turns(_contents(messages, cites, runs_code, is_lost))
         if runs_code:  # at the end, since cache marks find the files by their places
-            turns[0]["content"] += map(_for_code, filter(_is_seen, encoding.uploads_in(messages)))
+            turns[0]["content"] += map(
+                _for_code, filter(_is_seen, attachments.uploads_in(messages))
+            )
         _fit_citations(turns, cites)
         can_defer = defers_tools(self.name) and self._endpoint.vendor == "anthropic"
         tools = _defer(encoding.deferral(request, messages, can_defer), turns)
-        body = encoding.present(
+        body = present(
             model=self.name,
             max_tokens=settings.max_tokens or max(_MAX_TOKENS, budget + _ROOM_TO_ANSWER),
             stream=True,
@@ -162,7 +159,7 @@ class Anthropic(HTTPModel):
             tool_choice=_tool_choice(request),
             temperature=settings.temperature,
             thinking=how_to_think,
-            output_config=encoding.present(effort=effort, format=output_format) or None,
+            output_config=present(effort=effort, format=output_format) or None,
             cache_control={"type": "ephemeral"} if settings.cache else None,
         )
         if self._endpoint.is_vertex:
@@ -209,7 +206,7 @@ def _hosted(request: Request) -> Iterator[JSON]:
 
 
 def _tool(tool: ToolSpec) -> JSON:
-    return encoding.present(
+    return present(
         name=wire_name(tool.name),
         description=tool.description or None,
         input_schema=schemas.anthropic_tool(tool.parameters),
@@ -307,7 +304,7 @@ def _assistant(message: AssistantMessage) -> list[JSON]:
 
 
 def _result(result: ToolResult, cites: bool) -> JSON:
-    return encoding.present(
+    return present(
         type="tool_result",
         tool_use_id=result.call_id,
         content=_blocks(result.parts, cites),
@@ -318,7 +315,7 @@ def _result(result: ToolResult, cites: bool) -> JSON:
 def _blocks(parts: Iterable[Text | File], cites: bool, runs_code: bool = False) -> list[JSON]:
     blocks = []
     for part in parts:
-        if runs_code and isinstance(part, encoding.Upload) and not _is_seen(part):
+        if runs_code and isinstance(part, attachments.Upload) and not _is_seen(part):
             blocks.append(_for_code(part))
         elif runs_code and isinstance(part, File) and _is_only_for_code(part):
             raise CompositionError(
@@ -328,7 +325,7 @@ def _blocks(parts: Iterable[Text | File], cites: bool, runs_code: bool = False) 
         # Only a document can be cited, and an empty one is refused.
         elif cites and isinstance(part, File) and (part.text or "").strip():
             source = {"type": "text", "media_type": "text/plain", "data": part.text}
-            blocks.append(encoding.present(type="document", source=source, title=part.name))
+            blocks.append(present(type="document", source=source, title=part.name))
         else:
             blocks += map(_block, encoding.content([part]))
     return blocks or [_block(encoding.NOTHING)]
@@ -351,20 +348,24 @@ def _block(item: str | File) -> JSON:
     if isinstance(item, str):
         return {"type": "text", "text": item}
     kinds: list[Kind] = ["image", "pdf"]
-    if isinstance(item, encoding.Upload) and item.media_type == "text/plain":
+    if isinstance(item, attachments.Upload) and item.media_type == "text/plain":
         kinds.append("other")
-    kind = encoding.checked_kind(item, "Anthropic", kinds)
+    kind = attachments.checked_kind(item, "Anthropic", kinds)
     if kind == "image" and item.media_type not in _IMAGES:
-        raise encoding.cannot_send(item, "Anthropic")
-    if isinstance(item, encoding.Upload):
+        raise attachments.cannot_send(item, "Anthropic")
+    if isinstance(item, attachments.Upload):
         source = {"type": "file", "file_id": item.url}
     elif item.url is not None:
         source = {"type": "url", "url": item.url}
     else:
-        source = {"type": "base64", "media_type": item.media_type, "data": encoding.encoded(item)}
+        source = {
+            "type": "base64",
+            "media_type": item.media_type,
+            "data": attachments.encoded(item),
+        }
     if kind == "image":
         return {"type": "image", "source": source}
-    return encoding.present(type="document", source=source, title=item.name)
+    return present(type="document", source=source, title=item.name)
 
 
 def _fit_citations(turns: list[JSON], enabled: bool) -> None:

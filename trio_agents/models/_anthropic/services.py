@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from trio_agents.models._shared import failures, services
-from trio_agents.models._shared.decoder import JSON
 from trio_agents.models._shared.services import (
     DAY,
     HOUR,
@@ -18,6 +17,7 @@ from trio_agents.models._shared.services import (
     Remote,
     checked_id,
 )
+from trio_agents.models._shared.shapes import JSON
 
 _JOBS = "/v1/messages/batches"
 _SHORT_TTL = 300

@@ -9,19 +9,9 @@ import attrs
 
 from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Stop
-from trio_agents.models._shared.decoder import (
-    JSON,
-    Decoder,
-    Part,
-    PartialCall,
-    Pieces,
-    citation,
-    count,
-    string,
-    with_offsets,
-    without,
-)
+from trio_agents.models._shared.decoder import Decoder, Part, PartialCall, Pieces, with_offsets
 from trio_agents.models._shared.failures import cut_short, from_body, gave_up
+from trio_agents.models._shared.shapes import JSON, citation, count, string, without
 
 _STOPS: dict[str, Stop] = {
     "max_tokens": "length",

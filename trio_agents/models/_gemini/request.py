@@ -24,10 +24,10 @@ from trio_agents._values.messages import (
 )
 from trio_agents._values.requests import Effort, Request, Settings, ToolSpec, origin
 from trio_agents.models._gemini.stream import GeminiDecoder
-from trio_agents.models._shared import encoding, schemas
+from trio_agents.models._shared import attachments, embedding, encoding, schemas
 from trio_agents.models._shared.base import HTTPModel
-from trio_agents.models._shared.decoder import JSON, without
-from trio_agents.models._shared.families import wire_name
+from trio_agents.models._shared.names import wire_name
+from trio_agents.models._shared.shapes import JSON, present, without
 from trio_agents.models._shared.vendors import FULL_NAME, Key
 
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24576}
@@ -79,9 +79,9 @@ class Gemini(HTTPModel):
             body = {"generateContentRequest": {"model": self._resource} | body}
         return (await self._call("POST", f"{self._lookup_path()}:countTokens", body))["totalTokens"]
 
-    def _embedder(self, dimensions: int | None) -> encoding.Embedder:
+    def _embedder(self, dimensions: int | None) -> embedding.Embedder:
         path = self._lookup_path()
-        options = encoding.present(outputDimensionality=dimensions)
+        options = present(outputDimensionality=dimensions)
         if self._endpoint.is_vertex:
             return _vertex_embedder(path, options)
 
@@ -91,7 +91,7 @@ class Gemini(HTTPModel):
         def decode(answer: JSON) -> list[list[float]]:
             return [each["values"] for each in answer["embeddings"]]
 
-        return encoding.Embedder(f"{path}:batchEmbedContents", 100, _REQUEST_BYTES, encode, decode)
+        return embedding.Embedder(f"{path}:batchEmbedContents", 100, _REQUEST_BYTES, encode, decode)
 
     def _cache_body(self, request: Request, files: Iterable[File]) -> JSON:
         """What a cache must hold to stand for ``files`` ahead of ``request``."""
@@ -117,17 +117,17 @@ class Gemini(HTTPModel):
         messages = encoding.conversation(request, origin(self))
         system = encoding.system_text(request, messages)
         schema = request.output if way == "json_schema" else None
-        encoding.check_size(
-            max(encoding.document_sizes(messages), default=0), family.pdf_bytes, self.name
+        attachments.check_size(
+            max(attachments.document_sizes(messages), default=0), family.pdf_bytes, self.name
         )
-        config = encoding.present(
+        config = present(
             maxOutputTokens=settings.max_tokens,
             temperature=settings.temperature,
             thinkingConfig=self._thinking(settings),
             responseMimeType=None if schema is None else "application/json",
             responseJsonSchema=None if schema is None else schemas.gemini(schema),
         )
-        body = encoding.present(
+        body = present(
             systemInstruction={"parts": [{"text": system}]} if system else None,
             contents=_turns(messages, sign=family.thinks != "by budget"),
             tools=_tools(request) or None,
@@ -159,7 +159,7 @@ class Gemini(HTTPModel):
             return {}  # the mode bears only on functions
         config: JSON = {}
         if mode is not None:
-            config["functionCallingConfig"] = encoding.present(
+            config["functionCallingConfig"] = present(
                 mode=_MODES[mode], allowedFunctionNames=forced and [forced]
             )
         if request.settings.hosted and not self._endpoint.is_vertex:
@@ -251,15 +251,13 @@ def _user(items: list[str | File]) -> JSON:
 def _part(item: str | File) -> JSON:
     if isinstance(item, str):
         return {"text": item}
-    encoding.checked_kind(item, "Gemini", ("image", "pdf", "audio", "video", "other"))
+    attachments.checked_kind(item, "Gemini", ("image", "pdf", "audio", "video", "other"))
     part: JSON
     if item.url is not None:
         part = {"fileData": {"mimeType": item.media_type, "fileUri": item.url}}
     else:
-        part = {"inlineData": {"mimeType": item.media_type, "data": encoding.encoded(item)}}
-    clip = encoding.present(
-        startOffset=_duration(item.start), endOffset=_duration(item.end), fps=item.fps
-    )
+        part = {"inlineData": {"mimeType": item.media_type, "data": attachments.encoded(item)}}
+    clip = present(startOffset=_duration(item.start), endOffset=_duration(item.end), fps=item.fps)
     if clip:
         part["videoMetadata"] = clip
     return part
@@ -271,16 +269,16 @@ def _duration(seconds: float | None) -> str | None:
     return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
 
 
-def _vertex_embedder(path: str, options: JSON) -> encoding.Embedder:
+def _vertex_embedder(path: str, options: JSON) -> embedding.Embedder:
     if "gemini" in path:
-        return encoding.Embedder(
+        return embedding.Embedder(
             path=f"{path}:embedContent",
             max_texts=1,
             max_bytes=_REQUEST_BYTES,
             encode=lambda texts: _content(texts[0]) | {"embedContentConfig": options},
             decode=lambda answer: [_uncut(answer["embedding"], answer)],
         )
-    return encoding.Embedder(
+    return embedding.Embedder(
         path=f"{path}:predict",
         max_texts=250,
         max_bytes=20_000,

@@ -15,7 +15,6 @@ from trio_agents._values.files import File
 from trio_agents._values.requests import Request
 from trio_agents.models._gemini.request import Gemini
 from trio_agents.models._shared import encoding, failures, schemas, services
-from trio_agents.models._shared.decoder import JSON, without
 from trio_agents.models._shared.services import (
     DAY,
     Account,
@@ -27,6 +26,7 @@ from trio_agents.models._shared.services import (
     Remote,
     checked_id,
 )
+from trio_agents.models._shared.shapes import JSON, without
 
 _CACHES = "cachedContents/"
 _JOBS = "batches/"

@@ -11,20 +11,10 @@ import attrs
 from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Stop
 from trio_agents._values.usage import Usage
-from trio_agents.models._shared.decoder import (
-    JSON,
-    WRONG_SHAPE,
-    Decoder,
-    Part,
-    PartialCall,
-    Pieces,
-    citation,
-    count,
-    string,
-    without,
-)
+from trio_agents.models._shared.decoder import Decoder, Part, PartialCall, Pieces
 from trio_agents.models._shared.failures import from_body, gave_up
 from trio_agents.models._shared.families import family_of
+from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, citation, count, string, without
 
 _FILTERS = "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR ESCALATION"
 _FILTERS += " IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION"

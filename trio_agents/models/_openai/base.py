@@ -1,4 +1,4 @@
-"""What OpenAI's two protocols share in their requests. No I/O."""
+"""What OpenAI's two protocols share, in their requests and in their replies. No I/O."""
 
 from __future__ import annotations
 
@@ -8,30 +8,24 @@ import operator
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from typing import Any
 from urllib.parse import quote
 
 import attrs
 
+from trio_agents._values.messages import Citation
 from trio_agents._values.requests import Request, ToolSpec
+from trio_agents._values.usage import MAX_COUNT
 from trio_agents.models._shared import schemas
+from trio_agents.models._shared.attachments import check_size, document_sizes
 from trio_agents.models._shared.base import HTTPModel
-from trio_agents.models._shared.decoder import JSON
-from trio_agents.models._shared.encoding import (
-    Embedder,
-    check_effort,
-    check_size,
-    document_sizes,
-    may_call,
-    present,
-)
-from trio_agents.models._shared.families import (
-    OTHER,
-    Family,
-    ServerDialect,
-    dialect_of,
-    family_of,
-    wire_name,
-)
+from trio_agents.models._shared.decoder import Decoder
+from trio_agents.models._shared.embedding import Embedder
+from trio_agents.models._shared.encoding import check_effort, may_call
+from trio_agents.models._shared.families import OTHER, Family, ServerDialect, dialect_of, family_of
+from trio_agents.models._shared.names import wire_name
+from trio_agents.models._shared.shapes import JSON, citation, count, present, string
 from trio_agents.models._shared.vendors import Key, read_key
 
 _ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
@@ -110,3 +104,52 @@ def _vectors(answer: JSON) -> Iterator[Iterable[float]]:
                 raise ValueError("not a whole number of floats")
             vector = struct.unpack(f"<{len(data) // 4}f", data)
         yield vector
+
+
+class OpenAIDecoder(Decoder):
+    def _read_usage(self, usage: JSON, input_name: str, output_name: str) -> None:
+        """Take the counts, which the two protocols call by different names."""
+        details = usage.get(f"{input_name}_details") or {}
+
+        def first(*names: str) -> int:
+            for name in names:
+                if found := details.get(name) or usage.get(name):
+                    return count(found)
+            return 0
+
+        input, output = count(usage.get(input_name)), count(usage.get(output_name))
+        reasoning = count((usage.get(f"{output_name}_details") or {}).get("reasoning_tokens"))
+        if usage.get("total_tokens") == input + output + reasoning:  # xAI counts them apart
+            output += reasoning
+        # Gateways pass on the words of the vendor behind them.
+        cached = first("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+        written = first(
+            "cache_write_tokens", "cache_creation_tokens", "cache_creation_input_tokens"
+        )
+        if cached + written > input:  # and some leave these out of the total, as Anthropic does
+            input += cached + written
+        self._count(input, output, cached, written, reasoning)
+        lifetimes = details.get("cache_creation_token_details") or usage.get("cache_creation") or {}
+        self._bill(
+            input_audio_tokens=details.get("audio_tokens"),
+            cache_write_1h_tokens=lifetimes.get("ephemeral_1h_input_tokens"),
+        )
+        amounts: list[Any] = [usage.get("cost")]  # in dollars, from OpenRouter
+        if usage.get("is_byok"):  # then the cost is only its fee, and the vendor bills the rest
+            amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+        if all(type(each) in (int, float) and 0 <= each < MAX_COUNT for each in amounts):
+            self._cost = sum((Decimal(str(each)) for each in amounts if each), Decimal())
+
+
+def cited(annotations: Iterable[JSON], offset: int) -> Iterator[Citation]:
+    """The citations of a text that starts ``offset`` characters into the answer."""
+    for annotation in annotations:
+        if not string(annotation.get("type")).endswith("_citation"):
+            continue
+        fields = annotation.get("url_citation") or annotation  # Chat Completions nests them
+        start = int(fields.get("start_index") or fields.get("index") or 0)
+        end = int(fields.get("end_index") or start)
+        url, title = fields.get("url"), fields.get("title") or fields.get("filename")
+        yield citation(
+            offset + start, offset + end, url=url, title=title, quote=fields.get("content")
+        )

@@ -22,10 +22,11 @@ from trio_agents._values.messages import (
 )
 from trio_agents._values.requests import Request, Settings, origin
 from trio_agents.models._openai.base import BREAKPOINT, OpenAIBase, function_of
-from trio_agents.models._openai.stream import ChatDecoder, detail_key
-from trio_agents.models._shared import encoding, failures, schemas
-from trio_agents.models._shared.decoder import JSON, ThinkTags
+from trio_agents.models._openai.chat_stream import ChatDecoder, detail_key
+from trio_agents.models._shared import attachments, encoding, failures, schemas
 from trio_agents.models._shared.families import ServerDialect, family_of
+from trio_agents.models._shared.shapes import JSON, present
+from trio_agents.models._shared.think_tags import ThinkTags
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/mpeg": "mp3"}
 _THINKING = "thinking beside tools"
@@ -98,7 +99,7 @@ class OpenAIChat(OpenAIBase):
         effort: JSON = {"reasoning_effort": settings.effort}
         if isinstance(settings.effort, int):
             effort = {"reasoning": {"max_tokens": settings.effort}}
-        body = encoding.present(
+        body = present(
             model=self.name,
             messages=self._messages(request, dialect, mark),
             stream=True,
@@ -211,7 +212,7 @@ def _replay(hidden: list[Thinking | Opaque], encoded: JSON) -> None:
                 encoded[field] = part.text
             case Thinking(native={"field": "content", **rest}):
                 thinking = [{"type": "text", "text": part.text}]
-                signed = encoding.present(signature=rest.get("signature"))
+                signed = present(signature=rest.get("signature"))
                 blocks.append({"type": "thinking", "thinking": thinking} | signed)
             case Thinking(native={"detail": detail}) | Opaque(native={"detail": detail}):
                 if isinstance(part, Thinking):
@@ -242,9 +243,9 @@ def _user(items: list[str | File], dialect: ServerDialect, in_parts: bool = Fals
 def _part(item: str | File, dialect: ServerDialect) -> JSON:
     if isinstance(item, str):
         return {"type": "text", "text": item}
-    kind = encoding.checked_kind(item, "This provider", dialect.files)
+    kind = attachments.checked_kind(item, "This provider", dialect.files)
     is_fetched = kind == "image" or (kind != "audio" and dialect.pdf != "file")
-    is_held = kind != "audio" and isinstance(item, encoding.Upload)
+    is_held = kind != "audio" and isinstance(item, attachments.Upload)
     if item.url is not None and not (is_fetched or is_held):
         raise CompositionError(
             f"Chat Completions cannot take a file of type {item.media_type} by URL. "
@@ -252,16 +253,16 @@ def _part(item: str | File, dialect: ServerDialect) -> JSON:
         )
     if kind == "audio":
         return _audio(item)
-    if kind == "image" and isinstance(item, encoding.Upload):
+    if kind == "image" and isinstance(item, attachments.Upload):
         raise CompositionError("Chat Completions cannot take an uploaded image. Send it inline.")
     if kind == "image":
-        return {"type": "image_url", "image_url": {"url": encoding.url_of(item)}}
-    if isinstance(item, encoding.Upload):
+        return {"type": "image_url", "image_url": {"url": attachments.url_of(item)}}
+    if isinstance(item, attachments.Upload):
         return {"type": "file", "file": {"file_id": item.url}}
     if dialect.pdf == "document_url":
-        url = encoding.url_of(item)
-        return encoding.present(type="document_url", document_url=url, document_name=item.name)
-    file = {"filename": encoding.filename(item), "file_data": encoding.url_of(item)}
+        url = attachments.url_of(item)
+        return present(type="document_url", document_url=url, document_name=item.name)
+    file = {"filename": attachments.filename(item), "file_data": attachments.url_of(item)}
     return {"type": "file", "file": file}
 
 
@@ -271,7 +272,7 @@ def _audio(file: File) -> JSON:
             f"Chat Completions cannot take a file of type {file.media_type}. "
             "Convert it to WAV or MP3."
         )
-    audio = {"data": encoding.encoded(file), "format": _AUDIO_FORMATS[file.media_type]}
+    audio = {"data": attachments.encoded(file), "format": _AUDIO_FORMATS[file.media_type]}
     return {"type": "input_audio", "input_audio": audio}
 
 

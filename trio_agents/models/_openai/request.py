@@ -25,9 +25,10 @@ from trio_agents._values.messages import (
 from trio_agents._values.requests import Request, Settings, ToolSpec, origin
 from trio_agents.models._openai.base import BREAKPOINT, OpenAIBase, function_of
 from trio_agents.models._openai.stream import ResponsesDecoder, text_key
-from trio_agents.models._shared import encoding, failures, schemas
-from trio_agents.models._shared.decoder import JSON, without
-from trio_agents.models._shared.families import defers_tools, family_of, wire_name
+from trio_agents.models._shared import attachments, encoding, failures, schemas
+from trio_agents.models._shared.families import defers_tools, family_of
+from trio_agents.models._shared.names import wire_name
+from trio_agents.models._shared.shapes import JSON, present, without
 
 _HOSTED: dict[str, JSON] = {
     "web_search": {"type": "web_search"},
@@ -89,7 +90,7 @@ class OpenAI(OpenAIBase):
         # One that cannot reason refuses to be asked for its reasoning.
         reasons = family_of(self.name).thinks != "never"
         summary = {} if settings.effort == "none" else {"summary": "auto"}
-        body = encoding.present(
+        body = present(
             model=self.name,
             instructions=request.instructions or None,
             input=items or [{"role": "user", "content": encoding.CONTINUE}],
@@ -151,7 +152,7 @@ def _with_searches(items: list[JSON], deferral: encoding.Deferral) -> Iterator[J
             if deferral.search and item["name"] == deferral.search.name:
                 searches.add(item["call_id"])
                 arguments = json.loads(item["arguments"])
-                id = encoding.present(id=item.get("id") if was_search else None)
+                id = present(id=item.get("id") if was_search else None)
                 item = _searching("call", item["call_id"], arguments=arguments, **id)
             elif was_search:  # an id tells the kind of its item
                 item = without(item, "id", "execution")
@@ -230,7 +231,7 @@ def _anonymous(item: JSON) -> JSON:
     """An item with an id is refused unless its reasoning comes with it."""
     if item.get("type") == "message":
         text = "".join(entry.get(text_key(entry), "") for entry in item["content"])
-        return encoding.present(role="assistant", content=text, phase=item.get("phase"))
+        return present(role="assistant", content=text, phase=item.get("phase"))
     return without(item, "id") if item.get("type") == "function_call" else item
 
 
@@ -251,17 +252,17 @@ def _content(items: list[str | File]) -> str | list[JSON]:
 def _part(item: str | File) -> JSON:
     if isinstance(item, str):
         return {"type": "input_text", "text": item}
-    kind = encoding.checked_kind(item, "The Responses API", ("image", "pdf", "office", "other"))
-    if isinstance(item, encoding.Upload):
+    kind = attachments.checked_kind(item, "The Responses API", ("image", "pdf", "office", "other"))
+    if isinstance(item, attachments.Upload):
         if kind == "image":
             return {"type": "input_image", "file_id": item.url, "detail": "auto"}
         return {"type": "input_file", "file_id": item.url}
     if kind == "image":
-        return {"type": "input_image", "image_url": encoding.url_of(item), "detail": "auto"}
+        return {"type": "input_image", "image_url": attachments.url_of(item), "detail": "auto"}
     if item.url is not None:
         return {"type": "input_file", "file_url": item.url}
     return {
         "type": "input_file",
-        "filename": encoding.filename(item),
-        "file_data": encoding.url_of(item),
+        "filename": attachments.filename(item),
+        "file_data": attachments.url_of(item),
     }

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from urllib.parse import urlencode
 
 from trio_agents.models._shared import failures, services
-from trio_agents.models._shared.decoder import JSON
 from trio_agents.models._shared.families import FILE_BYTES, family_of
 from trio_agents.models._shared.services import (
     DAY,
@@ -25,6 +24,7 @@ from trio_agents.models._shared.services import (
     Remote,
     checked_id,
 )
+from trio_agents.models._shared.shapes import JSON
 
 _TAG = "trio_agents"
 _RESULTS_LIFETIME = 30 * DAY  # the longest, since a paused run may come back late

@@ -34,11 +34,13 @@ from trio_agents._values.requests import (
     origin,
     retry_delay,
 )
-from trio_agents.models._shared import encoding, failures, vendors
-from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE, Decoder, ThinkTags, without
+from trio_agents.models._shared import embedding, encoding, failures, vendors
+from trio_agents.models._shared.decoder import Decoder
 from trio_agents.models._shared.families import Family, family_of
 from trio_agents.models._shared.post import Post, Provider
 from trio_agents.models._shared.schemas import Schema, Way, in_words
+from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, without
+from trio_agents.models._shared.think_tags import ThinkTags
 from trio_agents.models._shared.vendors import Endpoint, Key, KeySource
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:([!-~]+([ \t]+[!-~]+)*)?", re.ASCII)
@@ -143,7 +145,7 @@ class HTTPModel(abc.ABC):
         """Ask the server for the number of tokens in ``request``."""
 
     @abc.abstractmethod
-    def _embedder(self, dimensions: int | None) -> encoding.Embedder: ...
+    def _embedder(self, dimensions: int | None) -> embedding.Embedder: ...
 
     @abc.abstractmethod
     def _protocol_headers(self, key: Key, request: Request | None) -> dict[str, str]:
@@ -291,7 +293,7 @@ class HTTPModel(abc.ABC):
         embedder = self._embedder(dimensions)
         vectors: list[list[float]] = []
         await trio.lowlevel.checkpoint()
-        for batch in embedder.batches(encoding.checked_texts(texts)):
+        for batch in embedder.batches(embedding.checked_texts(texts)):
             answer = await retrying(self, self._call, "POST", embedder.path, embedder.encode(batch))
             vectors += embedder.vectors(answer, len(batch))
             if dimensions not in (None, len(vectors[-1])):  # some servers ignore it

@@ -7,7 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -33,15 +33,13 @@ from trio_agents._values.requests import (
     Stop,
     TextDelta,
 )
-from trio_agents._values.usage import MAX_COUNT, Usage
+from trio_agents._values.usage import Usage
 from trio_agents.models._shared.failures import cut_short, excerpt, over_limit, plain_id
-from trio_agents.models._shared.families import wire_name
+from trio_agents.models._shared.names import wire_name
+from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, count, string
+from trio_agents.models._shared.think_tags import ThinkTags
 
-JSON: TypeAlias = dict[str, Any]
 Part: TypeAlias = Text | Thinking | ToolCall | Opaque
-
-# What reading JSON of the wrong shape raises. It is caught in one place, not checked at each step.
-WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
 
 _TOTALS = [f"{kind}_tokens" for kind in ("input", "output", "cached", "cache_write", "reasoning")]
 _MAX_ATTEMPT = 2000  # characters of a bad call that are shown to the model again
@@ -350,26 +348,6 @@ class Decoder(abc.ABC):
         return {}, f"the arguments must be a JSON object, not {text[:60]}"
 
 
-def string(value: object) -> str:
-    """A string, for which null may stand."""
-    if isinstance(value, str) or value is None:
-        return value or ""
-    raise TypeError(f"expected a string, got {type(value).__name__}")
-
-
-def count(value: Any) -> int:
-    """A number of tokens, for which null may stand."""
-    if not 0 <= (number := int(value or 0)) <= MAX_COUNT:
-        raise ValueError("an impossible count")
-    return number
-
-
-def citation(start: int, end: int, page: object = None, **source: object) -> Citation:
-    """``source`` has the ``url``, ``title`` and ``quote``, any of which may be null or empty."""
-    texts: JSON = {name: string(value) or None for name, value in source.items()}
-    return Citation(start, end, page=count(page) or None, **texts)
-
-
 def with_offsets(parts: Iterable[Part]) -> Iterable[tuple[int, Text]]:
     """Each part of the answer, and the character at which it starts."""
     offset = 0
@@ -377,10 +355,6 @@ def with_offsets(parts: Iterable[Part]) -> Iterable[tuple[int, Text]]:
         if isinstance(part, Text):
             yield offset, part
             offset += len(part.text)
-
-
-def without(block: JSON, *keys: str) -> JSON:
-    return {key: value for key, value in block.items() if key not in keys}
 
 
 def _first_named(names: list[str], text: str) -> str | None:
@@ -400,85 +374,3 @@ def _is_unfinished(text: str, error: ValueError) -> bool:
 
 def _malformed(what: str) -> ProviderError:
     return ProviderError(f"The server sent {what}. Check that base_url speaks this protocol.")
-
-
-_OPEN = "<think>"
-_CLOSE = "</think>"
-_EITHER = re.compile(f"{_OPEN}|{_CLOSE}")
-
-
-class ThinkTags:
-    """Parts a model's reasoning from its answer, wherever the pieces of their text are cut.
-
-    The reasoning is a ``<think>`` element at the start. Some chat templates write the opening tag
-    themselves, so the reply has only the closing one. If it ``may_be_open`` in that way, a reply
-    that starts with no tag is held back until a tag, or its end, shows which of the two it is.
-    """
-
-    def __init__(self, *, may_be_open: bool) -> None:
-        self.may_be_open = may_be_open
-        self.state: Literal["undecided", "inside", "after", "answer"] = "undecided"
-        self.skipped = 0
-        """How many characters have come that were not given as the answer."""
-        self._undecided: list[str] = []
-        self._tail = ""  # what may turn out to be a tag
-        self._opened = False
-
-    @property
-    def lacks_answer(self) -> bool:
-        """Whether the text ended in a way that leaves us unsure that the model was done."""
-        return self.state == "inside" or (self.state == "after" and not self._opened)
-
-    def feed(self, text: str) -> tuple[str, str]:
-        """The reasoning and the answer that ``text`` adds."""
-        self.skipped += len(text)
-        text = self._tail + text
-        self._tail = thought = ""
-        if self.state == "undecided":
-            text = self._decide(text)
-        if self.state == "inside":
-            thought, closed, text = text.partition(_CLOSE)
-            if closed:
-                self.state = "after"
-            else:
-                thought = self._hold_tail(thought)
-        if self.state == "after":
-            text = text.lstrip()
-            if text:
-                self.state = "answer"
-        self.skipped -= len(text)
-        return thought, text
-
-    def finish(self) -> tuple[str, str]:
-        """What was still held back."""
-        if self.state == "undecided":
-            self.skipped = 0
-            return "", "".join(self._undecided) + self._tail
-        return self._tail, ""
-
-    def _decide(self, text: str) -> str:
-        """Return all the text so far once its first tag has come, and nothing until then."""
-        start = text.lstrip()
-        if not (self.may_be_open or _OPEN.startswith(start[: len(_OPEN)])):
-            self.state = "answer"
-            return "".join(self._undecided) + text
-        tag = _EITHER.search(text)
-        if tag is None:
-            self._undecided.append(self._hold_tail(text))
-            return ""
-        before = "".join(self._undecided) + text[: tag.start()]
-        self._undecided.clear()
-        if tag[0] == _OPEN and not before.strip():
-            self.state = "inside"
-            self._opened = True
-            return text[tag.end() :]
-        # An opening tag in the middle of a text is part of what the model has to say.
-        self.state = "answer" if tag[0] == _OPEN else "inside"
-        return before + text[tag.start() :]
-
-    def _hold_tail(self, text: str) -> str:
-        at = text.rfind("<")
-        if at >= 0 and (_OPEN.startswith(text[at:]) or _CLOSE.startswith(text[at:])):
-            self._tail = text[at:]
-            return text[:at]
-        return text

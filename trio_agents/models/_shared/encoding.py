@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import base64
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import msgspec
 
 from trio_agents._convert.jsontext import well_formed
-from trio_agents._values.errors import CompositionError, ProviderError
-from trio_agents._values.files import File, Kind, extension_of, is_mislabelled, is_youtube, kind_of
+from trio_agents._values.errors import CompositionError
+from trio_agents._values.files import File
 from trio_agents._values.messages import (
     AssistantMessage,
     Message,
@@ -25,15 +24,10 @@ from trio_agents._values.messages import (
     UserMessage,
 )
 from trio_agents._values.requests import Request, SearchSpec, Settings, ToolSpec
-from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE, Part
-from trio_agents.models._shared.families import (
-    CALL_ID,
-    Efforts,
-    Family,
-    nearest,
-    short_digest,
-    wire_name,
-)
+from trio_agents.models._shared.decoder import Part
+from trio_agents.models._shared.families import Efforts, Family, nearest
+from trio_agents.models._shared.names import CALL_ID, short_digest, wire_name
+from trio_agents.models._shared.shapes import JSON
 
 # What stands where a protocol needs words, and the conversation has none.
 NOTHING = "(empty)"
@@ -271,11 +265,6 @@ def deferral(request: Request, messages: list[Message], can_defer: bool) -> Defe
     return Deferral([tool for tool in request.tools if tool.name not in in_results], search, found)
 
 
-def present(**fields: object) -> JSON:
-    """The fields that are not ``None``."""
-    return {key: value for key, value in fields.items() if value is not None}
-
-
 def with_extra(body: JSON, extra: Mapping[str, Any]) -> JSON:
     """Lay ``extra`` over the body. Objects of one type merge, and tools add to the agent's."""
     body = dict(body)
@@ -288,154 +277,3 @@ def with_extra(body: JSON, extra: Mapping[str, Any]) -> JSON:
             value = [*ours, *(item for item in value if item not in ours)]
         body[key] = value
     return body
-
-
-@attrs.frozen(eq=False, repr=False)
-class Embedder:
-    """One vendor's endpoint for embeddings."""
-
-    path: str
-    max_texts: int
-    max_bytes: int
-    """In one request. Vendors count tokens, and no token is shorter than a byte."""
-    encode: Callable[[list[str]], JSON]
-    decode: Callable[[Any], Iterable[Iterable[float]]]
-
-    def batches(self, texts: list[str]) -> Iterator[list[str]]:
-        """The texts in order, as many at a time as one request may hold."""
-        batch: list[str] = []
-        size = 0
-        for text in texts:
-            length = len(text.encode(errors="surrogatepass"))
-            if batch and (len(batch) == self.max_texts or size + length > self.max_bytes):
-                yield batch
-                batch = []
-                size = 0
-            batch.append(text)
-            size += length
-        if batch:
-            yield batch
-
-    def vectors(self, answer: object, count: int) -> list[list[float]]:
-        try:
-            vectors = [[float(number) for number in vector] for vector in self.decode(answer)]
-        except WRONG_SHAPE:
-            vectors = []
-        if len(vectors) != count or not all(vectors):
-            raise ProviderError(
-                f"The server did not send one vector for each of {count} texts. "
-                "Check that this is an embedding model, and that base_url speaks this protocol."
-            )
-        return vectors
-
-
-def checked_texts(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise CompositionError(
-            f"embed() takes a list of strings; got {type(texts).__name__}. For one, pass [text]."
-        )
-    texts = list(texts)
-    for at, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise CompositionError(f"embed() takes strings; texts[{at}] is {type(text).__name__}.")
-        if not text:
-            raise CompositionError(f"texts[{at}] is empty, and has no embedding. Leave it out.")
-    return texts
-
-
-# Files on their way into a request. No I/O.
-
-
-_INSTEAD: dict[Kind, str] = {
-    "audio": "Send a transcript, or use a Gemini model",
-    "video": "Send some of its frames as images, or use a Gemini model",
-    "office": "Convert it to PDF or text",
-    "pdf": "Send its text, or images",
-    "image": "Convert it to PNG or JPEG",
-    "other": "Convert it to PNG, JPEG, PDF or UTF-8 text",
-}
-
-
-@attrs.frozen(kw_only=True)
-class Upload(File):
-    """A file that the provider already holds. Its ``url`` is the provider's name for it.
-
-    It stands in a request that is on its way out, and never in a conversation.
-    """
-
-    size: int = 0
-
-
-def upload_of(file: File, reference: str) -> Upload:
-    fields = attrs.asdict(file, recurse=False)
-    fields.update(data=None, url=reference, size=_size_of(file))
-    return Upload(**fields)
-
-
-def uploads_in(messages: Iterable[Message]) -> Iterator[Upload]:
-    """The uploads, which stand in the user's messages at the head of a request."""
-    for message in messages:
-        if not isinstance(message, UserMessage):
-            break
-        yield from (part for part in message.parts if isinstance(part, Upload))
-
-
-def _size_of(file: File) -> int:
-    return file.size if isinstance(file, Upload) else len(file.data or b"")
-
-
-def document_sizes(messages: Iterable[Message]) -> Iterator[int]:
-    """The bytes in each PDF or office file, as far as we know them."""
-    for message in messages:
-        for holder in message.results if isinstance(message, ToolMessage) else [message]:
-            for part in getattr(holder, "parts", ()):
-                if isinstance(part, File) and kind_of(part.media_type) in ("pdf", "office"):
-                    yield _size_of(part)
-
-
-def check_size(size: int, limit: float, model: str) -> None:
-    if size > limit:
-        raise CompositionError(
-            f"{model} reads at most {limit:,} bytes of documents, and this is {size:,}. "
-            "Send fewer pages, or compress them."
-        )
-
-
-def checked_kind(file: File, provider: str, kinds: Collection[Kind]) -> Kind:
-    """The kind of a file that is not inline text, or `CompositionError` if it cannot be sent."""
-    kind = kind_of(file.media_type)
-    if is_mislabelled(file):
-        raise CompositionError(
-            f"{file.name or 'A file'} is said to be {file.media_type}, and its bytes are not. "
-            "Check where it came from: a failed download often holds an error page."
-        )
-    is_unknown = kind == "other" and file.data is not None
-    is_video_page = file.url is not None and is_youtube(file.url) and "video" not in kinds
-    if kind not in kinds or is_unknown or is_video_page:
-        raise cannot_send(file, provider)
-    return kind
-
-
-def cannot_send(file: File, provider: str) -> CompositionError:
-    fix = _INSTEAD[kind_of(file.media_type)]
-    return CompositionError(f"{provider} cannot take a file of type {file.media_type}. {fix}.")
-
-
-def encoded(file: File) -> str:
-    assert file.data is not None
-    return base64.b64encode(file.data).decode()
-
-
-def url_of(file: File) -> str:
-    return file.url or f"data:{file.media_type};base64,{encoded(file)}"
-
-
-def filename(file: File) -> str:
-    """A name for a document. OpenAI goes by the end of it, whatever the media type says."""
-    if file.name and kind_of(file.media_type) == "other":
-        return file.name
-    name = file.name or "file"
-    extension = extension_of(file.media_type)
-    if name.lower().endswith(extension):
-        return name
-    return name + extension

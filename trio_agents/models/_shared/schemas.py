@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from trio_agents._convert.schema import subschemas
-from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE, without
 from trio_agents.models._shared.encoding import dumps
 from trio_agents.models._shared.families import CLAUDE_OPTIONAL, CLAUDE_UNIONS
+from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, without
 
 T = TypeVar("T")
 Schema: TypeAlias = Mapping[str, Any]

@@ -30,8 +30,8 @@ from trio_agents._values.files import File, extension_of, kind_of
 from trio_agents._values.requests import CaughtCall, Reply, Request, Settings
 from trio_agents.models._shared import encoding
 from trio_agents.models._shared.base import HTTPModel, retrying
-from trio_agents.models._shared.decoder import JSON, WRONG_SHAPE
 from trio_agents.models._shared.failures import NOT_THE_API, excerpt
+from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
