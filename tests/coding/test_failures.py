@@ -11,7 +11,7 @@ from tests.coding.fakes import HANG, WIRES
 from tests.support.procs import alive, marked, read_pid, until
 from trio_agents import AgentError, CommandError, IncompleteResponse, ProviderError, Refusal
 from trio_agents._nursery import open_nursery
-from trio_agents.coding._clis.dialect import CliOptions
+from trio_agents.coding._clis.arguments import CliOptions
 
 # It is in a session of its own, its parent is gone, and it holds the CLI's pipes.
 STRAGGLER = (

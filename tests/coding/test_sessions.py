@@ -14,7 +14,7 @@ from trio_agents import (
     ToolCall,
     team,
 )
-from trio_agents.coding._clis.runner import CARRY_ON, INTERRUPTED
+from trio_agents.coding._clis.prompt import CARRY_ON, INTERRUPTED
 from trio_agents.messages import AssistantMessage, ToolMessage, ToolResult, UserMessage
 from trio_agents.testing import ScriptedModel
 

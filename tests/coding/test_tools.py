@@ -342,6 +342,12 @@ def test_a_cli_that_cannot_refuses(cls):
         cls("coder", cwd=".", access="ask")
 
 
+async def test_an_application_that_embeds_python_is_not_started_as_the_relay(coder, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/usr/bin/uwsgi")
+    with pytest.raises(CompositionError, match="embedding application has none"):
+        await coder(tools=[double])(script(LIST))
+
+
 async def test_a_session_is_told_a_notice(claude):
     @toolset
     async def news(ctx: Context):

@@ -14,8 +14,8 @@ does not settle is left in `question`. No I/O.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, get_args
+from collections.abc import Iterator
+from typing import ClassVar
 
 from trio_agents import Decision, ToolCall
 from trio_agents._values.errors import (
@@ -24,17 +24,9 @@ from trio_agents._values.errors import (
     ContinuationError,
     ProviderError,
 )
-from trio_agents._values.requests import Effort
-from trio_agents.coding._clis.dialect import (
-    JSON,
-    Access,
-    Arguments,
-    Client,
-    CliOptions,
-    Question,
-    Report,
-    Script,
-)
+from trio_agents.coding._clis.arguments import Arguments
+from trio_agents.coding._clis.dialect import JSON, Client, Question, Report, Script
+from trio_agents.coding._clis.fields import mapping, mappings
 from trio_agents.coding._clis.updates import (
     CHANGES,
     LOOKS,
@@ -51,14 +43,14 @@ _RESUMING = ("session/resume", "session/load")
 
 class AcpDialect(Client, UpdateReader):
     executable = "an ACP agent"
-    levels: ClassVar[Mapping[Access, Sequence[str]]] = {
+    levels: ClassVar = {
         "read": LOOKS,
         "edit": (*LOOKS, *CHANGES),
         "all": (),
         "ask": LOOKS,
     }
     """Here, the kinds of tool that are allowed inside the folder. With "all", any is, anywhere."""
-    efforts: ClassVar[Mapping[Effort, str]] = {effort: effort for effort in get_args(Effort)}
+    stamp = "acp"
     takes_tools = True
 
     _session_id = ""
@@ -66,13 +58,6 @@ class AcpDialect(Client, UpdateReader):
     @property
     def label(self) -> str:
         return str(self.options.agent)
-
-    @classmethod
-    def provider(cls, options: CliOptions) -> str:
-        return f"acp@{options.agent}"
-
-    def programs(self) -> list[str]:
-        return [self.label]
 
     def arguments(self) -> Arguments:
         return list(self.options.extra_args)
@@ -98,7 +83,7 @@ class AcpDialect(Client, UpdateReader):
                 f"{self.label} speaks version {hello.get('protocolVersion')!r:.20} of the Agent "
                 f"Client Protocol, and Acp speaks {VERSION}. Use another version of it."
             )
-        resume = way_to_resume(_object(hello.get("agentCapabilities")))
+        resume = way_to_resume(mapping(hello.get("agentCapabilities")))
         self._can_resume = resume is not None
         place = {"cwd": self.folder, "mcpServers": self._servers()}
         if not self.earlier:
@@ -144,8 +129,8 @@ class AcpDialect(Client, UpdateReader):
                 f"{self.label} offers no setting for {what}. Leave it out, and choose in the "
                 "agent's command or in its own settings."
             )
-        options = _objects(setting.get("options"))
-        options += [each for group in options for each in _objects(group.get("options"))]
+        options = mappings(setting.get("options"))
+        options += [each for group in options for each in mappings(group.get("options"))]
         offered = [str(option["value"]) for option in options if "value" in option]
         if value == "none" and "off" in offered:
             value = "off"
@@ -164,7 +149,7 @@ class AcpDialect(Client, UpdateReader):
                     self._note_session()
                     yield from self._update(update)
             case {"method": "session/request_permission", "id": id}:
-                yield from self._consider(id, _object(event.get("params")))
+                yield from self._consider(id, mapping(event.get("params")))
             case _:
                 self._read_other(event)
 
@@ -190,14 +175,13 @@ class AcpDialect(Client, UpdateReader):
     # Permission
 
     def _consider(self, request_id: object, params: JSON) -> Iterator[Report]:
-        call = self._remember(_object(params.get("toolCall")))
+        call = self._remember(mapping(params.get("toolCall")))
         call_id = str(call.get("toolCallId"))
         kind = str(call.get("kind") or "other")
         shown = {key: call[key] for key in ("locations", "content") if call.get(key)}
-        options = {str(o.get("kind")): o.get("optionId") for o in _objects(params.get("options"))}
-        question = Question(
-            request_id, ToolCall(kind, shown | arguments_of(call), call_id), options
-        )
+        options = {str(o.get("kind")): o.get("optionId") for o in mappings(params.get("options"))}
+        asked = ToolCall(kind, shown | arguments_of(call), call_id)
+        question = Question(request_id, asked, options)
         if self._is_ours(call):  # it is approved or denied when it reaches us
             self._calls.pop(call_id, None)
             self._unreported.pop(call_id, None)
@@ -237,13 +221,5 @@ class AcpDialect(Client, UpdateReader):
 
 
 def _setting(state: JSON, category: str) -> JSON | None:
-    settings = _objects(state.get("configOptions"))
+    settings = mappings(state.get("configOptions"))
     return next((each for each in settings if each.get("category") == category), None)
-
-
-def _object(value: Any) -> JSON:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[JSON]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -10,20 +10,21 @@ from typing import Any, ClassVar, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from typing_extensions import TypeForm
 
-from trio_agents import Middleware
+from trio_agents import Budget, CompositionError, Middleware
 from trio_agents._agent.agent import Agent, In, Instructions, Out, remember
 from trio_agents._agent.toolsets import ToolSet
 from trio_agents._values import checks
-from trio_agents._values.budget import Budget
-from trio_agents._values.errors import CompositionError
 from trio_agents._values.requests import Effort
 from trio_agents.coding._clis.acp import AcpDialect
+from trio_agents.coding._clis.acpx import AcpxDialect
 from trio_agents.coding._clis.app_server import AppServerDialect
-from trio_agents.coding._clis.dialect import Access, CliOptions, Dialect
-from trio_agents.coding._clis.natives import ClaudeDialect, CodexDialect, PiDialect
+from trio_agents.coding._clis.arguments import Access, CliOptions
+from trio_agents.coding._clis.claude import ClaudeDialect
+from trio_agents.coding._clis.codex import CodexDialect
+from trio_agents.coding._clis.dialect import Dialect
 from trio_agents.coding._clis.needs import program_of
+from trio_agents.coding._clis.pi import PiDialect
 from trio_agents.coding._clis.runner import Cli
-from trio_agents.coding._clis.updates import AcpxDialect
 from trio_agents.coding._settings import StrPath, absolute, arguments, environment, word
 from trio_agents.processes._sandbox import Sandbox, check_sandbox
 

@@ -11,11 +11,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trio_agents import Decision, ToolCall
-from trio_agents._values.errors import CompositionError, ProviderError
-from trio_agents.coding._clis.dialect import JSON, Arguments, Client, Question, Report, Script
-from trio_agents.coding._clis.natives import CodexDialect
-from trio_agents.coding._clis.needs import at
+from trio_agents import CompositionError, Decision, ProviderError, ToolCall
+from trio_agents.coding._clis.arguments import Arguments
+from trio_agents.coding._clis.codex import CodexDialect
+from trio_agents.coding._clis.dialect import JSON, Client, Question, Report, Script
+from trio_agents.coding._clis.fields import at
 
 # Codex reads by commands, and "untrusted" would ask about every `cat`. This way a command runs as
 # under "read", and Codex asks when that sandbox stops it, or when its model says that it would.
@@ -26,14 +26,7 @@ _QUESTIONS = {
     "item/commandExecution/requestApproval": "command_execution",
     "item/fileChange/requestApproval": "file_change",
 }
-_SHOWN = (
-    "command",
-    "cwd",
-    "reason",
-    "grantRoot",
-    "additionalPermissions",
-    "networkApprovalContext",
-)
+_SHOWN = "command cwd reason grantRoot additionalPermissions networkApprovalContext"
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _STRICT = re.compile(r"""\bdecision\s*=\s*["'](prompt|forbidden)["']""")
 
@@ -60,14 +53,15 @@ class AppServerDialect(Client, CodexDialect):
             opened = yield "thread/start", thread
         self._thread = at(opened, "thread", "id")
         turn: JSON = {"threadId": self._thread, "input": [{"type": "text", "text": self.stdin()}]}
-        yield "turn/start", turn | {"effort": self._effort(), "outputSchema": self._strict_schema}
+        chosen = {"effort": self.options.effort, "outputSchema": self._strict_schema}
+        yield "turn/start", turn | chosen
 
     def read(self, event: JSON) -> Iterator[Report]:
         match event:
             case {"method": str(method), "id": id, "params": dict(params)} if method in _QUESTIONS:
                 call_id = str(params.get("itemId"))
                 _, known = self._calls.get(call_id, ("", {}))  # a change is shown only there
-                shown = known | {key: params[key] for key in _SHOWN if params.get(key)}
+                shown = known | {key: params[key] for key in _SHOWN.split() if params.get(key)}
                 yield from self._ask(Question(id, ToolCall(_QUESTIONS[method], shown, call_id)))
             case {"method": method, "params": {"threadId": self._thread} as params} if (
                 "id" not in event

@@ -5,62 +5,24 @@ from __future__ import annotations
 import abc
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, TypeAlias, get_args
 
 import attrs
 
-from trio_agents import Decision, ToolCall
+from trio_agents import CompositionError, Decision, ProviderError, ToolCall, Usage
 from trio_agents._format.events import ToolFinished, ToolStarted
-from trio_agents._values.errors import CompositionError, ProviderError
 from trio_agents._values.requests import Delta, Effort, EventDelta
-from trio_agents._values.usage import MAX_COUNT, Usage
+from trio_agents.coding._clis.arguments import Arguments, CliOptions, Relay
+from trio_agents.coding._clis.fields import mapping
+from trio_agents.models._shared.schemas import in_words
 
 JSON: TypeAlias = dict[str, Any]
-Access: TypeAlias = Literal["read", "edit", "all", "ask"]
 Report: TypeAlias = Delta | EventDelta
 
 Script: TypeAlias = Generator[tuple[str, JSON], JSON, None]
 
 MAX_OPEN_CALLS = 1000
 NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
-
-
-@attrs.frozen
-class CliOptions:
-    """What the user chose, as far as it shapes the arguments."""
-
-    model: str | None = None
-    access: Access = "read"
-    project_settings: bool = False
-    extra_args: tuple[str, ...] = attrs.field(default=(), repr=False)
-    agent: str | None = attrs.field(default=None, repr=False)
-    """The agent behind a CLI that is only a client."""
-    effort: Effort | None = None
-
-
-@attrs.frozen
-class Scratch:
-    """An argument that is the path of a file with this text, for the length of the launch."""
-
-    text: str
-    name: str = "input"
-
-
-Arguments: TypeAlias = list[str | Scratch]
-
-
-@attrs.frozen
-class Relay:
-    """The MCP server that a CLI must start to reach our tools. See `tool_server`."""
-
-    name: ClassVar[str] = "trio-agents"
-
-    command: str
-    args: Sequence[str]
-    env: Mapping[str, str] = attrs.field(repr=False)
-    """It holds a secret, and so must not go in an argument."""
-    tools: Sequence[str]
 
 
 @attrs.frozen
@@ -84,10 +46,11 @@ class Dialect(abc.ABC):
     executable: ClassVar[str]
     package: ClassVar[str]
     """What to install from npm."""
-    levels: ClassVar[Mapping[Access, Sequence[str]]]
+    levels: ClassVar[Mapping[str, Sequence[str]]]
     """The arguments for each level of access that it can enforce."""
-    efforts: ClassVar[Mapping[Effort, str]] = {}
-    """Its own word for each level of effort that it has."""
+    efforts: ClassVar[Sequence[str]] = get_args(Effort)
+    stamp: ClassVar[str] = ""
+    """What its continuations call it, if that is not its `executable`."""
     resumes_elsewhere: ClassVar[bool] = False
     """Whether a session can go on in another folder."""
     clean_exits: ClassVar[Sequence[int]] = (0,)
@@ -134,7 +97,7 @@ class Dialect(abc.ABC):
 
     def programs(self) -> list[str]:
         """The CLIs that a launch runs."""
-        return [self.executable]
+        return [self.label]
 
     def variables(self) -> dict[str, str]:
         """What its environment must have, so that ``access`` holds."""
@@ -143,7 +106,8 @@ class Dialect(abc.ABC):
     @classmethod
     def provider(cls, options: CliOptions) -> str:
         """The stamp on its continuations."""
-        return cls.executable
+        name = cls.stamp or cls.executable
+        return name if options.agent is None else f"{name}@{options.agent}"
 
     @classmethod
     def check(cls, options: CliOptions) -> None:
@@ -217,8 +181,10 @@ class Dialect(abc.ABC):
     def _answer(self, question: Question, decision: Decision | None) -> None:
         raise NotImplementedError
 
-    def _effort(self) -> str | None:
-        return self.options.effort and self.efforts[self.options.effort]
+    def _instructions_and_schema(self) -> str:
+        if self.schema is None:
+            return self.instructions
+        return in_words(self.instructions, self.schema)
 
     def _resumable_as(self, id: str) -> JSON:
         """A `session` with this id. If it is the earlier one, it keeps what was noted of that."""
@@ -229,7 +195,7 @@ class Dialect(abc.ABC):
             if len(self._calls) >= MAX_OPEN_CALLS:
                 yield from self.report(oldest := next(iter(self._calls)))
                 del self._calls[oldest]
-            self._calls[id] = name, arguments if isinstance(arguments, dict) else {}
+            self._calls[id] = name, mapping(arguments)
             self._unreported[id] = None
             if not self._holds_back(name):
                 yield from self.report(id)
@@ -288,51 +254,7 @@ class Client(Dialect):
             case {"id": self._number, "result": result} if self._method is not None:
                 self._method = None
                 with suppress(StopIteration):
-                    self._request(*self._script.send(result if isinstance(result, dict) else {}))
+                    self._request(*self._script.send(mapping(result)))
 
     def _refused(self, code: object, reason: str) -> ProviderError:
         return ProviderError(reason)
-
-
-def option(flag: str, value: str | Scratch | None) -> Arguments:
-    return [flag, value] if value and value != Scratch("") else []
-
-
-def count(data: object, *keys: str) -> int:
-    """The sum of those of ``keys`` that hold a count."""
-    values = map(data.get, keys) if isinstance(data, dict) else ()
-    return sum(value for value in values if isinstance(value, int) and 0 < value <= MAX_COUNT)
-
-
-def dollars(value: object) -> Decimal | None:
-    """A cost, as the decimal that the CLI printed."""
-    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= MAX_COUNT:
-        return Decimal(str(value))
-    return None
-
-
-def growth(total: Decimal, before: object) -> Decimal:
-    """What a session's cost has grown by. If it has fallen, the CLI has started to count again."""
-    paid = dollars(before) or 0
-    return total - paid if total >= paid else total
-
-
-def tokens(
-    data: object, fresh: str, output: str, cached: str, written: str, reasoning: str = ""
-) -> Usage:
-    """Usage from a CLI that counts cached input apart from the rest."""
-    return Usage(
-        input_tokens=count(data, fresh, cached, written),
-        output_tokens=count(data, output),
-        cached_tokens=count(data, cached),
-        cache_write_tokens=count(data, written),
-        reasoning_tokens=count(data, reasoning),
-    )
-
-
-def text_of(content: object) -> str:
-    """The text in a list of content blocks."""
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else ""
-    texts = (block.get("text") for block in content if isinstance(block, dict))
-    return "\n".join(text for text in texts if isinstance(text, str))

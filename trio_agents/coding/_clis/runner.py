@@ -8,9 +8,8 @@ program, gives each line of its output to a `Dialect`, and passes on what that m
 from __future__ import annotations
 
 import os
-import re
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
@@ -18,50 +17,29 @@ from typing import ClassVar
 import attrs
 import trio
 
-from trio_agents import Context, Decision
+from trio_agents import Context, Decision, Reply, Request, Settings
 from trio_agents._agent.live_calls import LiveCalls
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
 from trio_agents._values.checks import refuse_under_override
-from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import (
     AgentError,
     CommandError,
     CompositionError,
     ContinuationError,
-    IncompleteResponse,
     ProviderError,
 )
-from trio_agents._values.files import File
-from trio_agents._values.messages import (
-    AssistantMessage,
-    Message,
-    SystemMessage,
-    Text,
-    ToolMessage,
-    UserMessage,
-)
-from trio_agents._values.requests import (
-    Emit,
-    Reply,
-    Request,
-    SessionDelta,
-    Settings,
-    TextDelta,
-    origin,
-)
-from trio_agents.coding._clis.dialect import JSON, Arguments, CliOptions, Dialect, Report, Scratch
+from trio_agents._values.messages import AssistantMessage
+from trio_agents._values.requests import Emit, SessionDelta, TextDelta, origin
+from trio_agents.coding._clis.arguments import Arguments, CliOptions, Scratch
+from trio_agents.coding._clis.dialect import JSON, Dialect, Report
+from trio_agents.coding._clis.failures import QUOTED, failure_of
 from trio_agents.coding._clis.needs import Needs, needs_of
+from trio_agents.coding._clis.prompt import is_session_id, session_of, write_prompt
 from trio_agents.coding._clis.tool_server import ToolServer
 from trio_agents.coding._settings import unattended, without_secrets
-from trio_agents.models._shared.failures import may_pass
 from trio_agents.processes import Command, Sandbox, open_command
 from trio_agents.processes._launch import Disposable
-
-QUOTED = 2000
-"""The most characters of a CLI's words that an error quotes."""
-
-_NO_KEY = re.compile(r"key|token|credential|variable|auth|log.?in|sign.?in|\b40[13]\b", re.I)
 
 
 @attrs.frozen
@@ -171,17 +149,21 @@ class Turn:
         """Run the CLI to its end, and return its answer."""
         dialect = self.dialect
         if arguments := dialect.preparation():
-            command = await self._launch(arguments, "")
+            command = await self._run(arguments, "")
             if command.returncode:
                 raise self._failure(command)
-        command = await self._launch(dialect.arguments(), dialect.stdin())
-        has_failed = dialect.failure or command.returncode not in dialect.clean_exits
-        if has_failed or dialect.answer is None:
+        command = await self._launch()
+        # One that has said that it is over need not have exited by itself.
+        has_ended_well = dialect.is_over or command.returncode in dialect.clean_exits
+        if dialect.answer is None or dialect.failure or not has_ended_well:
             raise self._failure(command)
         await self._save(interrupted=False)
         return dialect.answer
 
-    async def _launch(self, arguments: Arguments, stdin: str) -> Command:
+    async def _launch(self) -> Command:
+        return await self._run(self.dialect.arguments(), self.dialect.stdin())
+
+    async def _run(self, arguments: Arguments, stdin: str) -> Command:
         async with self._open(arguments, stdin.encode(errors="replace")) as command:
             async for line in command.lines:
                 await self._read(line)
@@ -263,27 +245,7 @@ class Turn:
             )
 
     def _failure(self, command: Command) -> AgentError:
-        dialect = self.dialect
-        name = dialect.label
-        status = command.returncode
-        notes = []
-        if dialect.earlier and dialect.session is None:
-            notes.append("If its session is gone, pass continuation.portable() to start a new one.")
-        if self.cli.env is None and _NO_KEY.search(f"{dialect.failure} {command.stderr!r}"):
-            notes.append("Of your secrets it gets only its provider's. Pass env= to give it more.")
-        if self._stray:
-            notes.append(f"It printed this, not JSON: {self._stray.decode(errors='replace')!r}.")
-        if tail := command.stderr.decode(errors="replace").strip()[-QUOTED:]:
-            notes.append(f"Its stderr ended:\n{tail}")
-        if (reported := dialect.failure) is not None:
-            headline = f"{name} failed, with exit status {status}: {str(reported)[:QUOTED]}"
-            return _classified(reported, "\n".join([headline, *notes]))
-        if status == 0 and not self._stray:
-            headline = f"{name} exited before its answer was complete. Retry to carry on."
-            return IncompleteResponse("\n".join([headline, *notes]), retryable=True)
-        headline = f"{name} exited with status {status}{'' if status else ' and no answer'}."
-        message = "\n".join([headline, *notes])
-        return CommandError(message, returncode=status, stdout=self._stray, stderr=command.stderr)
+        return failure_of(self.dialect, command, self._stray, has_env=self.cli.env is not None)
 
 
 PARTING_SECONDS = 2
@@ -295,7 +257,7 @@ _MAX_UNSENT = 100
 class Talk(Turn):
     """A launch of a CLI that is written to for as long as it runs."""
 
-    async def take(self) -> str:
+    async def _launch(self) -> Command:
         dialect = self.dialect
         async with self._open(dialect.arguments(), stdin=None) as command:
             # A task of its own writes, or a long prompt could meet a CLI that is writing too.
@@ -311,10 +273,7 @@ class Talk(Turn):
                     with trio.move_on_after(min(PARTING_SECONDS, self.cli.grace), shield=True):
                         await self._part(command)
                     writing.cancel()
-        if dialect.answer is None or not (dialect.is_over or command.returncode == 0):
-            raise self._failure(command)
-        await self._save(interrupted=False)
-        return dialect.answer
+        return command
 
     async def _talk(self, command: Command) -> None:
         dialect = self.dialect
@@ -382,125 +341,3 @@ def _on_disk(argument: str | Scratch, files: AsyncExitStack) -> str:
     path = Path(folder, argument.name)
     path.write_bytes(argument.text.encode(errors="replace"))
     return Disposable(path)
-
-
-# Only `claude` reports an HTTP status as data. The others give a sentence, which has the status in
-# it if there was one.
-_STATUS = re.compile(
-    r"""(?:^|\b(?:status(?:.code)?|http|error|code)\b["':=( ]{1,4})([45]\d\d)\b""", re.IGNORECASE
-)
-_OUTAGE = re.compile(
-    r"rate.?limit|too many requests|throttl|resource.?exhausted|overloaded|high demand|at capacity"
-    r"|(server|internal).?error|(service|temporarily).?unavailable|bad gateway|timed.?out|timeout"
-    r"|(connection|network).?(error|failed|refused|reset|closed|lost)|fetch failed|socket hang up"
-    r"|stream (disconnected|ended|closed)|error sending request|ECONN|EAI_AGAIN|^terminated",
-    re.IGNORECASE,
-)
-# These often come with a 429, but need money or another day.
-_USED_UP = re.compile(
-    r"insufficient.quota|billing|usage.?limit|quota exceeded|credit balance|out of credits",
-    re.IGNORECASE,
-)
-
-
-def _classified(reported: ProviderError, message: str) -> ProviderError:
-    """A failure that a CLI reported, with its HTTP status if it said, and whether to retry."""
-    said, status = str(reported), reported.status
-    if status is None and (found := _STATUS.search(said)):
-        status = int(found[1])
-    is_passing = bool(_OUTAGE.search(said)) if status is None else may_pass(status)
-    retryable = is_passing and type(reported) is ProviderError and not _USED_UP.search(said)
-    return type(reported)(message, status=status, retryable=retryable)
-
-
-# From a continuation to what a CLI is given: the session to resume, and a prompt
-
-
-HISTORY = "Our conversation so far, as JSON lines:"
-CARRY_ON = "You have the conversation now. Carry on with it, using your own tools."
-INTERRUPTED = (
-    "Your last turn was interrupted, so some of what follows may have been done. "
-    "Check, carry on, and give your whole answer."
-)
-
-
-def is_session_id(id: object) -> bool:
-    """It becomes an argument, where it must be neither an option nor a path."""
-    return isinstance(id, str) and re.fullmatch(r"\w[\w-]{0,199}", id) is not None
-
-
-def session_of(continuation: Continuation) -> JSON | None:
-    """The session to resume, or ``None`` if a new one must be told the history."""
-    native = continuation.native
-    if native is None or continuation.provider is None:
-        return None
-    if not (is_session_id(native.get("id")) and isinstance(native.get("cwd"), str)):
-        raise ContinuationError(
-            "The session in this continuation is damaged. Load an undamaged copy, or pass "
-            "continuation.portable() to start a new session from the messages."
-        )
-    return native
-
-
-def write_prompt(preamble: str, messages: Sequence[Message], session: JSON | None) -> str:
-    """What the user has said since the last reply, after whatever else the session lacks."""
-    replies = [at for at, m in enumerate(messages) if isinstance(m, AssistantMessage | ToolMessage)]
-    if session is not None:
-        # Its own replies have no calls. One that has brings a notice, or a background result.
-        replies = [at for at in replies if _is_answer(messages[at])]
-    split = replies[-1] + 1 if replies else 0
-    pieces = [preamble]
-    if session is None and split:
-        pieces.append("\n".join([HISTORY, *map(_as_line, messages[:split])]))
-        if split == len(messages):  # as after a hand-off, when nobody has said anything new
-            pieces.append(CARRY_ON)
-    elif session is not None and session.get("interrupted"):
-        pieces.append(INTERRUPTED)
-    for message in messages[split:]:
-        is_reply = isinstance(message, AssistantMessage | ToolMessage)
-        pieces.append(_as_line(message) if is_reply else _as_data(message)["text"])
-    prompt = "\n\n".join(filter(None, pieces))
-    if not prompt.strip():
-        raise CompositionError("There is nothing to send. Give an input that is not blank.")
-    # A CLI would run "/clear" as a command of its own, even from stdin. Gemini takes "$" too.
-    if prompt.lstrip().startswith(("/", "!", "$")):
-        return f"Message:\n{prompt}"
-    return prompt
-
-
-def _is_answer(message: Message) -> bool:
-    return isinstance(message, AssistantMessage) and not message.tool_calls
-
-
-def _as_line(message: Message) -> str:
-    return jsontext.dumps(_as_data(message)).decode()
-
-
-def _as_data(message: Message) -> JSON:
-    match message:
-        case SystemMessage():
-            return {"role": "system", "text": message.text}
-        case UserMessage():
-            return {"role": "user", "text": _text(message.parts)}
-        case AssistantMessage():
-            calls = [{"name": c.name, "arguments": c.arguments} for c in message.tool_calls]
-            return {"role": "assistant", "text": message.text} | ({"calls": calls} if calls else {})
-        case ToolMessage():
-            results = [
-                {"name": r.name, "text": _text(r.parts), "is_error": r.is_error}
-                for r in message.results
-            ]
-            return {"role": "tool", "results": results}
-
-
-def _text(parts: Iterable[Text | File]) -> str:
-    return "\n\n".join(part.text if isinstance(part, Text) else _file(part) for part in parts)
-
-
-def _file(file: File) -> str:
-    if file.text is None:
-        raise CompositionError(
-            f"A coding CLI is sent text alone, and {file.name or 'a file'} is {file.media_type}"
-            f"{' at a URL' if file.url else ''}. Put it in the working folder, and name it."
-        )
-    return f"The file {file.name}:\n{file.text}" if file.name else file.text

@@ -21,18 +21,19 @@ from contextlib import asynccontextmanager, suppress
 import attrs
 import trio
 
+from trio_agents import CompositionError, File
 from trio_agents._agent.live_calls import LiveCalls
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
-from trio_agents._values.errors import CompositionError
-from trio_agents._values.files import File
 from trio_agents._values.messages import Text, ToolCall, new_call_id
 from trio_agents._values.requests import ToolSpec
-from trio_agents.coding._clis.dialect import JSON, NO_SUCH_METHOD, Relay
-from trio_agents.coding._clis.needs import at
+from trio_agents.coding._clis.arguments import Relay
+from trio_agents.coding._clis.dialect import JSON, NO_SUCH_METHOD
+from trio_agents.coding._clis.fields import at, mapping
 from trio_agents.models._shared.names import wire_name
 from trio_agents.models._shared.schemas import plain
 from trio_agents.processes._buffers import LineSplitter
+from trio_agents.processes._launch import has_python
 
 MAX_CONNECTIONS = 64
 MAX_CALLS = 64
@@ -69,10 +70,10 @@ class ToolServer:
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Relay]:
         """A block in which the tools can be called. What one of them raises ends it."""
-        if getattr(sys, "frozen", False) or not sys.executable:
+        if not has_python():
             raise CompositionError(
-                "A coding CLI reaches tools= through a Python interpreter, and a frozen "
-                "application has none. Leave them out."
+                "A coding CLI reaches tools= through a Python interpreter, and a frozen or "
+                "embedding application has none. Leave them out."
             )
         # Past any virtual environment, which a sandbox may hide.
         command = str(await trio.Path(sys.executable).resolve())
@@ -154,10 +155,8 @@ class _Caller:
     async def _call(self, id: object, params: JSON, withdrawn: trio.CancelScope) -> None:
         names = {wire_name(spec.name): spec.name for spec in self._server.specs}
         name, arguments = str(params.get("name")), params.get("arguments") or {}
-        call = ToolCall(names.get(name, name), {}, new_call_id())
-        if isinstance(arguments, dict):
-            call = attrs.evolve(call, arguments=arguments)
-        else:
+        call = ToolCall(names.get(name, name), mapping(arguments), new_call_id())
+        if not isinstance(arguments, dict):
             call = attrs.evolve(call, malformed="its arguments are not an object.")
         self._server.was_called = True
         async with open_nursery() as nursery:

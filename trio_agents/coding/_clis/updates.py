@@ -8,45 +8,30 @@ There is no I/O here, but to follow the links in a path.
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import re
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePath
-from typing import ClassVar
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import unquote
 
 import attrs
 
-from trio_agents._values.errors import (
-    CommandError,
-    CompositionError,
-    ContinuationError,
-    IncompleteResponse,
-    ProviderError,
-    Refusal,
-)
+from trio_agents._values.errors import CommandError, CompositionError, IncompleteResponse, Refusal
 from trio_agents._values.requests import ReasoningDelta, TextDelta
 from trio_agents._values.usage import NO_USAGE
-from trio_agents.coding._clis.dialect import (
-    JSON,
-    MAX_OPEN_CALLS,
-    Access,
-    Arguments,
-    CliOptions,
-    Dialect,
-    Report,
+from trio_agents.coding._clis.arguments import CliOptions
+from trio_agents.coding._clis.dialect import JSON, MAX_OPEN_CALLS, Dialect, Report
+from trio_agents.coding._clis.fields import (
+    at,
     count,
     dollars,
     growth,
-    option,
+    mapping,
+    mappings,
     text_of,
     tokens,
 )
-from trio_agents.coding._clis.needs import at, program_of
-from trio_agents.models._shared.schemas import in_words
 
 LOOKS = ("read", "search", "think")
 CHANGES = ("edit", "delete", "move")
@@ -91,9 +76,7 @@ class UpdateReader(Dialect):
 
     def preamble(self) -> str:
         # The protocol has a place for instructions, but most agents ignore that.
-        if self.schema is None:
-            return self.instructions
-        return in_words(self.instructions, self.schema)
+        return self._instructions_and_schema()
 
     def variables(self) -> dict[str, str]:
         is_opencode = any(program.startswith("opencode") for program in self.programs())
@@ -195,8 +178,7 @@ class UpdateReader(Dialect):
         self._check(id, whole)
         del self._details[id]
         failed = call["status"] == "failed"
-        items = call["content"] if isinstance(call.get("content"), list) else []
-        text = text_of([item.get("content") for item in items if isinstance(item, dict)])
+        text = text_of([item.get("content") for item in mappings(call.get("content"))])
         yield from self._finished(id, text or call.get("rawOutput"), failed)
 
     def _conclude(self, stop: object, counts: object) -> None:
@@ -221,8 +203,7 @@ class UpdateReader(Dialect):
 def arguments_of(call: JSON) -> JSON:
     """A tool call's title, and its input if the agent shows that."""
     title = {"title": call["title"]} if "title" in call else {}
-    given = call.get("rawInput")
-    return title | given if isinstance(given, dict) else title
+    return title | mapping(call.get("rawInput"))
 
 
 def paths_of(call: JSON) -> list[str]:
@@ -264,102 +245,3 @@ def way_to_resume(capabilities: JSON) -> str | None:
         case {"loadSession": loads} if loads:
             return "session/load"  # which also replays the session to us
     return None
-
-
-_NEVER_ASK = ("pi", "pi-acp")
-
-
-class AcpxDialect(UpdateReader):
-    """``acpx`` does the talking, and prints both sides of it. We only read along."""
-
-    executable = "acpx"
-    package = "acpx"
-    # It has no "edit": an agent's writes through acpx are allowed only along with its commands.
-    levels: ClassVar[Mapping[Access, Sequence[str]]] = {
-        "read": ("--approve-reads", "--non-interactive-permissions", "deny"),
-        "all": ("--approve-all",),
-    }
-    clean_exits = (0, 5)  # 5: it denied every request for permission, as it was told to
-
-    _prompt_id: object = object()
-
-    @functools.cached_property
-    def _name(self) -> str:
-        """Of the session, at acpx. The agent has an id of its own for it."""
-        return str(self.earlier.get("id") or f"trio-agents-{uuid.uuid4().hex}")
-
-    @classmethod
-    def provider(cls, options: CliOptions) -> str:
-        return f"acpx@{PurePath(options.agent.split()[0]).name}" if options.agent else "acpx"
-
-    def programs(self) -> list[str]:
-        agent = self.options.agent or "codex"  # which is acpx's own default
-        return [self.executable, program_of(agent.split())]
-
-    @classmethod
-    def check(cls, options: CliOptions) -> None:
-        super().check(options)
-        words = [PurePath(word).name.partition("@")[0] for word in (options.agent or "").split()]
-        if options.access == "read" and set(words) & set(_NEVER_ASK):
-            raise CompositionError(
-                "acpx cannot enforce access='read' on Pi, which never asks for permission. "
-                "Use Pi(...), or choose 'all'."
-            )
-
-    def preparation(self) -> Arguments | None:
-        if self.earlier:
-            return None
-        return [*self._common(), "sessions", "ensure", "--name", self._name]
-
-    def arguments(self) -> Arguments:
-        return [*self._common(), "prompt", "--session", self._name, "--file", "-"]
-
-    def _common(self) -> Arguments:
-        options = self.options
-        is_name = re.fullmatch(r"[a-z][a-z0-9-]*", agent := options.agent or "")
-        return [
-            *("--format", "json", "--json-strict"),
-            *self.levels[options.access],
-            *option("--model", options.model),
-            *options.extra_args,
-            *([agent] if is_name else option("--agent", agent)),
-        ]
-
-    def read(self, event: JSON) -> Iterator[Report]:
-        match event:
-            case {"method": "session/update", "params": {"update": dict(update)}}:
-                yield from self._update(update) if self._is_prompted else ()
-            case {"method": "session/request_permission", "params": {"toolCall": dict(call)}}:
-                # acpx grants a read of any file, and cannot be told to keep to the folder.
-                call = self._remember(call)
-                is_granted = self.options.access == "read" and call.get("kind") in LOOKS
-                if is_granted and self._leaves_folder(paths_of(call)):
-                    raise self._stopped("let its agent read outside cwd")
-            case {"result": {"agentCapabilities": dict(able)}}:
-                self._can_resume = way_to_resume(able) is not None
-            case {"method": "session/new"}:
-                self._check_session(None)
-            case {"method": "session/prompt", "params": {"sessionId": session}}:
-                self._check_session(session)
-                self._prompt_id, self._is_prompted = event.get("id"), True
-                if self._can_resume:
-                    self.session = self._resumable_as(self._name) | {"agent_session": session}
-            case {"result": {"stopReason": stop, **result}}:
-                self._conclude(stop, result.get("usage"))
-            case {"error": {"message": reason, **error}} if self.answer is None:
-                # Each side numbers its own requests, so this may be acpx denying one of the agent.
-                if not self._is_prompted or event.get("id") in (None, self._prompt_id):
-                    self.failure = ProviderError(f"{reason} {error.get('data') or ''}".strip())
-
-    def _check_session(self, session: object) -> None:
-        """When its agent has lost a session, acpx goes on in an empty one without a word."""
-        if self.earlier and session != self.earlier.get("agent_session"):
-            raise ContinuationError(
-                "The agent behind acpx could not load this session. Pass continuation.portable() "
-                "to start a new one from the messages."
-            )
-
-    def _check(self, id: str, call: JSON) -> None:
-        # acpx denies a command in more ways than one, so one that failed may never have run.
-        if call.get("status") != "failed":
-            super()._check(id, call)
