@@ -2,20 +2,30 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import functools
+import io
 import json
 import logging
 import os
+import queue
+import socket
+import sqlite3
 import subprocess
 import sys
+import tempfile
+import threading
 import types
 import uuid
 
 import attrs
+import httpx2
 import numpy
+import pandas
 import pydantic
 import pytest
+import sqlalchemy.orm
 import trio
 
 from tests.support.helpers import (
@@ -49,6 +59,7 @@ from trio_agents import (
     team,
     tool,
 )
+from trio_agents._values.callbacks import call
 from trio_agents.messages import AssistantMessage, UserMessage
 from trio_agents.middleware import Compaction, RequestLimit
 from trio_agents.testing import ScriptedModel
@@ -512,11 +523,119 @@ async def test_an_object_that_is_not_copied_is_refused_once_its_data_has_changed
     with pytest.raises(ContinuationError, match=r"A Row was changed in place.*dataclass"):
         await taxing(Row(price=100))("")
     busy = Row(price=100, log=logging.getLogger(), lock=trio.Lock())
-    for odd in Slotted(), busy, Keyed(price=100), Defaulted(), Saved(price=100):
+    for odd in Slotted(), busy, Keyed(price=100), Defaulted(), Saved(price=100), Client(price=100):
         with pytest.raises(ContinuationError, match="its new 'price'"):
             await taxing(odd)("")
-    connection = Client(price=100)
-    assert (await taxing(connection)(""))[0] is connection
+
+
+async def replayed_after(change, value):
+    """What a retry is given, once the first attempt has changed ``value`` and failed."""
+    stop = flaky()
+
+    async def use(held):
+        await call(change, held)
+        return await stop(held)
+
+    return await (stage(lambda _: value, name="load") >> stage(use)).retry(2)("")
+
+
+class Ledger(Row):
+    def close(self):
+        pass
+
+
+class Scorer(Row):
+    def __call__(self):
+        pass
+
+    def __del__(self):
+        pass
+
+
+def frame():
+    return pandas.DataFrame({"price": [1.5, float("nan")], "name": ["a", None], "n": [1, 2]})
+
+
+@pytest.mark.parametrize("kind", [Row, Saved, Keyed, Ledger, Scorer])
+@pytest.mark.parametrize("name", ["rows", "_rows"])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (list, lambda rows: rows.append(None)),
+        (lambda: {"a": [{"price": 1}]}, lambda rows: rows["a"][0].update(price=1.0)),
+        (lambda: [Row(price=1)], lambda rows: setattr(rows[0], "price", 2)),
+        (lambda: [Frozen([1])], lambda rows: rows[0].rows.pop()),
+        (lambda: [numpy.zeros(2)], lambda rows: rows[0].fill(1)),
+        (frame, lambda rows: rows.iloc.__setitem__((0, 0), 3)),
+        (collections.deque, lambda rows: rows.append(1)),
+        (collections.Counter, lambda rows: rows.update("a")),
+        (set, lambda rows: rows.add(1)),
+        (io.StringIO, lambda rows: rows.write("a")),
+    ],
+)
+async def test_no_method_makes_an_objects_data_free_to_change(kind, name, make, change):
+    def holder():
+        return kind(**{name: make()}, lock=threading.Lock(), log=logging.getLogger("a"))
+
+    with pytest.raises(ContinuationError, match=f"A {kind.__name__} was .* its new 'rows'"):
+        await replayed_after(lambda held: change(getattr(held, name)), holder())
+    only_read = holder()
+    assert await replayed_after(lambda held: repr(vars(held)), only_read) is only_read
+
+
+async def test_data_beside_a_connection_is_watched_and_a_long_chain_too():
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        job = Row(database=database, _rows=[Row(database=database)])
+        with pytest.raises(ContinuationError, match="its new 'rows'"):
+            await replayed_after(lambda job: job._rows.append(1), job)
+    first = last = Row()
+    for _ in range(3000):
+        last._next = last = Row(_first=first)
+    assert await replayed_after(id, first) is first
+    with pytest.raises(ContinuationError, match="its new 'next'"):
+        await replayed_after(lambda _: setattr(last, "price", 1), first)
+
+
+class Database:
+    def __init__(self):
+        self.connection, self.queries = None, []
+
+    def execute(self, query):
+        self.connection = self.connection or sqlite3.connect(":memory:")
+        self.queries.append(self.connection.execute(query).fetchall())
+
+    def close(self):
+        self.connection.close()
+
+
+@pytest.mark.parametrize("hold", [lambda it: it, lambda it: Row(it=it), lambda it: Frozen([it])])
+async def test_a_live_resource_is_handed_to_each_attempt(hold):
+    async def check(resource, use):
+        held = hold(resource)
+        assert type(await replayed_after(lambda _: use(resource), held)) is type(held)
+
+    cookies = (f"visit={number}" for number in range(9))
+    answer = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, headers={"set-cookie": next(cookies)})
+    )
+    async with httpx2.AsyncClient(transport=answer) as client:
+        await check(client, lambda client: client.get("http://shop.test"))
+        assert client.cookies["visit"] == "1"
+    with contextlib.closing(Database()) as database:
+        for _ in "before it has connected", "and after":
+            await check(database, lambda database: database.execute("select 1"))
+        assert len(database.queries) == 4
+    engine = sqlalchemy.create_engine("sqlite://")
+    with sqlalchemy.orm.Session(engine) as session:
+        await check(session, lambda session: session.execute(sqlalchemy.select(1)))
+    await check(engine, lambda engine: engine.dispose())
+    near, far = socket.socketpair()
+    with near, far, tempfile.TemporaryFile() as file:
+        await check(near, lambda near: near.send(b"a"))
+        await check(file, lambda file: file.write(b"a"))
+    await check(threading.Lock(), lambda lock: lock.acquire(blocking=False))
+    await check(trio.Semaphore(2), lambda semaphore: semaphore.acquire())
+    await check(queue.Queue(), lambda waiting: waiting.put(1))
 
 
 async def test_reading_a_lazy_attribute_changes_nothing():

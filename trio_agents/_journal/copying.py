@@ -5,8 +5,13 @@ Python itself treats as a value that can change: containers, records, and object
 as an array or a data frame.
 
 An object that is compared by identity, or by a key, is not copied, since a copy of something that
-others also hold would not do in its place. Its attributes are *watched* instead, and a replay is
-refused once they have changed. Only a resource, such as a client or a file, may change freely.
+others also hold would not do in its place. It is *watched* instead: we note the parts that `pickle`
+would write of it, and the parts of those, and refuse a replay once any has changed.
+
+Only a *resource* may change freely, since it stands for something outside, which no replay takes
+back. That is an object which can be closed, and which holds something *live*: something that Python
+cannot copy, such as a socket or a file. Neither sign is enough alone. Plain data may have a
+``close``, and a job may hold both its rows and a connection.
 """
 
 from __future__ import annotations
@@ -14,18 +19,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import dis
 import enum
 import functools
-import inspect
+import gc
 import itertools
+import logging
 import math
 import sys
-from numbers import Number
-from types import MemberDescriptorType
+import threading
+import weakref
+from collections.abc import Iterator
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import attrs
+import trio
 
 from trio_agents._convert.annotations import field_names, is_record
 from trio_agents._values.continuation import Continuation
@@ -33,6 +41,12 @@ from trio_agents._values.errors import ContinuationError
 from trio_agents._values.files import File
 
 _UNCHANGING = frozenset([str, int, float, bool, bytes, type(None), Continuation, File])
+_PLAIN = frozenset([dict, list, tuple, set, frozenset])
+_LOCKS = type(threading.Lock()), type(threading.RLock()), trio.Lock
+_MACHINERY = {*sys.stdlib_module_names, "anyio", "trio", "trio_agents"} - {"_io", "email", "xml"}
+"""The packages whose objects, their containers aside, hold no data: locks, queues, loggers."""
+_ELSEWHERE = type, ModuleType, FunctionType, weakref.ref, logging.Logger
+"""What an object refers to without holding it. The whole program can be reached through these."""
 
 
 class TooLarge(Exception):
@@ -42,8 +56,8 @@ class TooLarge(Exception):
 @attrs.frozen(eq=False, repr=False)
 class _Watched:
     value: Any
-    states: list[tuple[object, dict[str, Any]]] | None
-    """Each watched object, with a copy of its attributes. ``None`` if it was too deep to copy."""
+    states: list[tuple[object, dict[Any, Any], object, object]] | None
+    """What `_watch` gave. ``None`` if it was too deep to copy."""
 
 
 def keep(value: Any) -> Any:
@@ -53,13 +67,9 @@ def keep(value: Any) -> Any:
     copier = _Copier()
     try:
         copied = copier.copy(value)
-        states = [  # which may come upon more of them
-            (each, {name: copier.copy(item) for name, item in _attributes(each).items()})
-            for each in copier.shared
-        ]
     except RecursionError:
         return _Watched(value, None)
-    return _Watched(copied, states) if states else copied
+    return _Watched(copied, list(_watch(copier.shared))) if copier.shared else copied
 
 
 def as_it_was(kept: Any) -> Any:
@@ -71,20 +81,18 @@ def as_it_was(kept: Any) -> Any:
         return kept
     if kept.states is None:
         raise ContinuationError("A value is nested too deeply to be replayed. Make it flatter.")
-    compared = set()
-    for each, state in kept.states:
-        attributes = _attributes(each)
-        for name in sorted(state.keys() | attributes.keys()):
-            if name not in state and hasattr(getattr(type(each), name, None), "__get__"):
-                continue  # a cached property, which has since been read
-            was, now = state.get(name), attributes.get(name)
-            if (id(was), id(now)) not in compared and _differ(was, now):
-                raise ContinuationError(
-                    f"A {type(each).__qualname__} was changed in place after a stage gave or got "
-                    f"it, so a replay would see its new {name!r}. Make it a dataclass that is "
-                    "compared by value, which is copied, or have the stage return a new one."
-                )
-            compared.add((id(was), id(now)))
+    for value, parts, owner, attribute in kept.states:
+        changed = _changes(parts, value)
+        # A client that connects when it is first used was no resource yet.
+        if changed and not (_is_resource(value, set()) or _is_resource(owner, set())):
+            name = str(attribute or changed[-1]).lstrip("_")
+            raise ContinuationError(
+                f"A {type(owner).__qualname__} was changed in place after a stage gave or "
+                f"got it, so a replay would see its new {name!r}. Make it a dataclass that is "
+                "compared by value, which is copied, or have the stage return a new one. If it "
+                "wraps a connection, give it a close(). If it is meant to be shared, let the "
+                "stages reach it by a closure or a ContextVar, and not as their input."
+            )
     return kept.value
 
 
@@ -140,12 +148,11 @@ class _Copier:
         cls: Any = type(value)
         if cls is dict or cls is list:
             return value.copy()
-        if isinstance(value, Exception | enum.Enum) or callable(value) or hasattr(cls, "__del__"):
-            return value
-        if hasattr(cls, "__array__") and cls.__hash__ is None:
+        is_odd = isinstance(value, Exception | enum.Enum) or callable(value)
+        is_value = cls.__eq__ is not object.__eq__ and not (is_odd or hasattr(cls, "__del__"))
+        if is_value and hasattr(cls, "__array__") and cls.__hash__ is None:
             self._count(math.inf if self._room < math.inf else 0)  # it is never small
             return copy.deepcopy(value)
-        is_value = _is_value(cls)
         if is_value and (cls.__hash__ is None or is_record(cls) or hasattr(cls, "model_fields")):
             with contextlib.suppress(TypeError):  # as for a view of a dict
                 return copy.copy(value)
@@ -159,68 +166,92 @@ class _Copier:
             raise TooLarge
 
 
-def _is_value(cls: Any) -> bool:
-    """Whether its instances are compared by what they hold."""
-    return cls.__eq__ is not object.__eq__
-
-
 def _slotted_fields(cls: type) -> list[str]:
     return field_names(cls) if is_record(cls) and hasattr(cls, "__slots__") else []
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_watched(cls: Any) -> bool:
-    """Not if it is Python's, or stands for something outside, going by its being closed."""
-    if cls.__module__.partition(".")[0] in {*sys.stdlib_module_names, "trio", "trio_agents"}:
+    if issubclass(cls, type | enum.Enum | Exception):
         return False
-    if _is_value(cls):
-        return True  # such as a database's row, which is compared by its key
-    closers = "close", "aclose", "__enter__", "__aenter__", "dispose"
-    return not any(hasattr(cls, name) for name in closers)
+    is_container = cls.__hash__ is None or cls in _PLAIN
+    return is_container or cls.__module__.partition(".")[0] not in _MACHINERY
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_affairs(cls: Any) -> frozenset[str] | None:
-    """If it has async methods, and so may be a client, the attributes that its methods assign."""
-    members = [member for base in cls.__mro__ for member in vars(base).values()]
-    bare = map(inspect.unwrap, filter(inspect.isfunction, members))
-    methods = [each for each in bare if inspect.isfunction(each) and each.__name__ != "__init__"]
-    if _is_value(cls) or not any(map(inspect.iscoroutinefunction, methods)):
-        return None
-    steps = [step for each in methods for step in dis.get_instructions(each)]
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+def _can_close(cls: Any) -> bool:
+    return not {"close", "aclose", "__enter__", "__aenter__", "dispose"}.isdisjoint(dir(cls))
 
 
-@functools.lru_cache(maxsize=1024)
-def _descriptors(cls: Any) -> list[str]:
-    """The attributes that an instance keeps outside its ``__dict__``, and that can be set."""
-    members = [(name, member) for base in cls.__mro__ for name, member in vars(base).items()]
-    return [
-        name
-        for name, member in members
-        if isinstance(member, MemberDescriptorType) or (type(member) is property and member.fset)
-    ]
+def _watch(shared: list[object]) -> Iterator[tuple[object, dict[Any, Any], object, object]]:
+    """Each of these and all that is inside them, short of the resources, with its parts.
+
+    With each come its *owner*, and the owner's attribute that leads to it. That is the nearest
+    object around it that can be closed, or else the one in ``shared``.
+    """
+    seen: set[int] = set()
+    inert: set[int] = set()
+    found: list[tuple[object, object, object]] = [(each, each, None) for each in shared]
+    for value, owner, attribute in found:
+        if id(value) not in seen and not _is_resource(value, inert):
+            parts = _parts(value)
+            yield value, parts, owner, attribute
+            if _can_close(type(value)):
+                owner, attribute = value, None
+            inner = [name for name in parts if _is_watched(type(parts[name]))]
+            found += [(parts[name], owner, attribute or name) for name in inner]
+        seen.add(id(value))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    cls: Any = type(value)
-    names = [*getattr(value, "__dict__", ()), *_descriptors(cls)]
-    found = {}
-    for name in names:
-        with contextlib.suppress(Exception):  # a property may have no value yet
-            if name[0] != "_":
-                found[name] = getattr(value, name)
-    own = _own_affairs(cls)
-    if own is None:
-        return found
-    # A client may count its calls, or fill a cache. What it never changes itself is data.
-    return {k: v for k, v in found.items() if k not in own and isinstance(v, str | Number)}
+def _parts(value: Any) -> dict[Any, Any]:
+    """What it is directly made of, by name or by place. A class may leave its caches out."""
+    if type(value) in _PLAIN:
+        return dict(value if type(value) is dict else enumerate(value))
+    try:
+        _, arguments, state, items, pairs, *_ = *value.__reduce_ex__(4), None, None, None
+        parts = {"contents": [*arguments, *(items or ()), *(pairs or ())]}
+    except Exception:
+        return dict(getattr(value, "__dict__", {}))
+    for place, piece in enumerate(state if type(state) is tuple else [state]):
+        if piece is not None:  # the attributes come as a dict, and then the slots as another
+            parts |= piece if type(piece) is dict else {f"state {place}": piece}
+    return parts
+
+
+def _changes(was: dict[Any, Any], value: object) -> list[object]:
+    """The names of the parts of ``value`` that are not as they were."""
+    now = _parts(value)
+    for name in now.keys() - was.keys():
+        member = None if type(value) in _PLAIN else getattr(type(value), str(name), None)
+        if hasattr(member, "__get__") and not isinstance(member, MemberDescriptorType):
+            del now[name]  # a lazy attribute, which has since been read
+    return [*(was.keys() ^ now.keys())] or [name for name in was if _differ(was[name], now[name])]
 
 
 def _differ(was: Any, now: Any) -> bool:
+    if was is now or type(was) is not type(now):  # what is inside it is watched by itself
+        return was is not now
     try:
-        if hasattr(was, "__array__"):
-            return bool(was.__array__().tobytes() != now.__array__().tobytes())
-        return was is not now and bool(was != now)
-    except (AttributeError, ValueError):  # there is an array inside, or in the place of one
-        return type(was) is not type(now)
+        return bool(_changes(_parts(was), now) if _is_watched(type(was)) else was != now)
+    except RecursionError:
+        return True
+
+
+def _is_resource(value: object, inert: set[int]) -> bool:
+    """``inert`` has the ids of what is known to hold nothing live, and is added to."""
+    if not _can_close(type(value)):
+        return False
+    # A lock of its own is no sign, since data has those too.
+    seen = {id(part) for part in _parts(value).values() if isinstance(part, _LOCKS)}
+    held = [value]
+    for each in held:
+        is_known = id(each) in seen or id(each) in inert or hasattr(type(each), "__array__")
+        if not (is_known or isinstance(each, _ELSEWHERE)):
+            seen.add(id(each))
+            try:
+                each.__reduce_ex__(4)
+            except Exception:
+                return True
+            held += gc.get_referents(each)  # with what its class would leave out of a copy
+    inert |= seen
+    return False
