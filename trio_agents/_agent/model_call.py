@@ -61,6 +61,10 @@ class ModelCaller:
     _called: Sequence[ToolCall] | None = None
     _answered: Request | None = None
 
+    @functools.cached_property
+    def _is_hooked(self) -> bool:
+        return bool(self.invocation.layers("respond") or self.invocation.layers("route"))
+
     async def ask(self, request: Request, tools: Iterable[str]) -> Reply:
         """Have ``request`` answered, and put the reply in the conversation.
 
@@ -117,7 +121,9 @@ class ModelCaller:
 
     async def _through_middleware(self, request: Request) -> Reply:
         try:
-            reply: Reply = await self.invocation.through("request", self._attempt, request)
+            reply = await self.invocation.through(
+                "request", self._attempt, request, self._is_hooked
+            )
         except Exception:
             if self.conversation.draft and self.conversation.draft.message:
                 self.conversation.set_draft(None)  # a guardrail turned the reply down

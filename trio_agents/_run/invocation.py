@@ -378,12 +378,14 @@ class Invocation:
         middleware = self.middleware + self.stage.middleware + enclosing
         return hooks.overriding(middleware, hook) if middleware else []
 
-    async def through(self, hook: hooks.HookName, step: hooks.Step, argument: object) -> Any:
-        """Await ``step(argument)`` inside the message, request or tool middleware."""
-        if not (self.middleware or self.stage.middleware or hooks.ENCLOSING.get()):
-            return await step(argument)
+    async def through(
+        self, hook: hooks.HookName, step: hooks.Step, argument: object, has_inner: bool = False
+    ) -> Any:
+        """Await ``step(argument)`` inside the message, request or tool middleware.
+
+        ``has_inner`` says that ``step`` itself passes through other hooks.
+        """
         layers = self.layers(hook)
-        has_inner = hook == "request" and (self.layers("respond") or self.layers("route"))
         if not layers and not has_inner:
             return await step(argument)
         step = hooks.wrap(layers, hook, Context(self), step)

@@ -15,7 +15,7 @@ import trio
 from trio_agents._convert.annotations import alternatives, hints_of, without_partials
 from trio_agents._convert.schema import Schema, json_schema
 from trio_agents._run.context import Context
-from trio_agents._values.callbacks import call, check_not_asyncio
+from trio_agents._values.callbacks import call, name_for
 from trio_agents._values.errors import CompositionError
 
 _UNDER_THREAD = ContextVar("under a thread", default=False)
@@ -66,17 +66,12 @@ def as_async(function: Callable[..., Any]) -> Callable[..., Any]:
             # In a list, because Trio objects to a thread that returns a coroutine, as a lambda may.
             return [function(*args, **kwargs)]
 
-        try:
-            async with _room_for_a_thread():
-                [result] = await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
-            if inspect.isawaitable(result):
-                return await result
-            return result
-        except (RuntimeError, TypeError) as error:
-            check_not_asyncio(function, error)
-            raise
+        async with _room_for_a_thread():
+            [result] = await trio.to_thread.run_sync(work, limiter=trio.CapacityLimiter(1))
+        return await result if inspect.isawaitable(result) else result
 
-    return in_thread
+    in_thread.__name__ = name_for(function)  # for `call` to say which one needs asyncio
+    return functools.partial(call, in_thread)
 
 
 @contextlib.asynccontextmanager

@@ -27,21 +27,14 @@ async def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return await result
         return result
     except (RuntimeError, TypeError) as error:
-        check_not_asyncio(function, error)
-        raise
-
-
-def check_not_asyncio(function: object, error: Exception) -> None:
-    """If ``function`` raised ``error`` because it was written for asyncio, say what to do."""
-    if not any(symptom in str(error) for symptom in _ASYNCIO_ON_TRIO):
-        return
-    if not trio.lowlevel.in_trio_task():
-        return
-    raise CompositionError(
-        f"{name_for(function)}() needs asyncio, but flows run on Trio. Decorate it with @aio.wrap "
-        "(from trio_agents import aio), and start the run from asyncio with aio.run() or "
-        "aio.session()."
-    ) from error
+        is_for_asyncio = any(symptom in str(error) for symptom in _ASYNCIO_ON_TRIO)
+        if not (is_for_asyncio and trio.lowlevel.in_trio_task()):
+            raise
+        raise CompositionError(
+            f"{name_for(function)}() needs asyncio, but flows run on Trio. Decorate it with "
+            "@aio.wrap (from trio_agents import aio), and start the run from asyncio with "
+            "aio.run() or aio.session()."
+        ) from error
 
 
 def check_callable(what: str, function: object, takes: Sequence[str] | None = None) -> None:
