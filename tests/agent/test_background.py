@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 
+import attrs
 import pytest
 import trio
 
@@ -31,6 +32,7 @@ from trio_agents import (
     aio,
     stage,
     team,
+    tool,
     toolset,
 )
 from trio_agents.messages import ToolMessage, UserMessage
@@ -211,6 +213,39 @@ async def test_a_pause_waits_for_a_task_and_keeps_its_output(autojump_clock):
     worker = boss(helper, START, ToolCall("sign"), *["done"] * 2, tools=[sign])
     snapshot = await paused(worker.run("go"))
     assert collected(await worker.run(approve_all(snapshot))) == ["found"] and log == ["h"]
+
+
+@attrs.frozen
+class Finding:
+    text: str
+
+
+def find(_: str) -> Finding:
+    return Finding("found")
+
+
+@pytest.mark.parametrize("helper", [step("h", "found"), stage(find)])
+@pytest.mark.parametrize(
+    "left",
+    [
+        [],
+        [step("other").as_tool(background=True)],
+        [step("other").as_tool(name="helper", background=True)],
+        [tool(nap, name="helper")],
+    ],
+)
+async def test_a_finished_task_outlasts_its_tool(helper, left):
+    start = [START, ToolCall("sign")]
+    snapshot = await paused(boss(helper, start, tools=[sign]).run("go"))
+    result = await agent("boss", "done", "done", tools=[sign, *left]).run(approve_all(snapshot))
+    [text] = collected(result)
+    assert "found" in text
+
+
+async def test_the_model_is_told_of_an_unfinished_task_whose_tool_is_gone():
+    snapshot = await paused(boss(gate(), START, "waiting").run("go"))
+    [text] = collected(await agent("boss", "done").run(snapshot))
+    assert "its tool is gone" in text
 
 
 async def test_from_any_checkpoint_each_result_comes_once_and_all_is_counted(autojump_clock):

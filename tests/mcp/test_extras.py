@@ -7,7 +7,7 @@ import trio
 from mcp.server import MCPServer
 
 from tests.mcp.helpers import hosting, use
-from tests.support.helpers import agent
+from tests.support.helpers import agent, paused
 from trio_agents import CompositionError, ToolCall, mcp, search_tools
 
 
@@ -116,3 +116,29 @@ async def test_a_server_that_is_slow_to_list_its_resources_connects(fake, monkey
     options = {"capabilities": {"tools": {}, "resources": {}}, "slow_resources": True}
     async with fake.connect(options, prefix="n_", start_timeout=10) as tools:
         assert names(tools) == ["n_act", "n_read_resource"]
+
+
+@pytest.mark.parametrize("hold", [lambda tools: tools, search_tools])
+async def test_a_new_tool_whose_name_is_taken_is_left_out(fake, caplog, hold):
+    async def mine() -> str:
+        return "My own."
+
+    async with fake.connect() as tools:
+        await use(tools, do="change", value=["act", "mine", "new"])
+        search = ToolCall("search_tools", {"queries": ["mine", "new"]})
+        for _ in "while the agent runs", "before it is made":
+            name = f"{hold.__name__} {_}"
+            a = agent(name, search, ToolCall("mine"), "done", tools=[hold(tools), mine])
+            assert await a("Go.") == "done"
+            last = a.model.requests[-1]
+            assert names(last.tools)[1:] == ["new", "mine"]
+            assert last.continuation.messages[-1].results[0].text == "My own."
+            assert caplog.text.count(f"{name!r} has a tool 'mine'") == 1
+
+
+async def test_of_two_servers_that_add_one_name_the_first_to_do_so_keeps_it(fake):
+    second = fake.connect({"pages": [["other"]]}, needs_approval=lambda name, _: name == "new")
+    async with fake.connect() as late, second as early:
+        add = ToolCall("other", {"do": "change", "value": ["other", "new"]})
+        a = agent("a", add, change("act", "new"), ToolCall("new"), tools=[late, early])
+        assert [call.name for call in (await paused(a.run("Go."))).pending] == ["new"]

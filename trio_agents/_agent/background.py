@@ -20,17 +20,22 @@ from typing import Any
 import attrs
 import trio
 
+from trio_agents._agent.conversation import Conversation
 from trio_agents._agent.toolsets import BLOCK, Block
-from trio_agents._journal.record import MISSING, Record
+from trio_agents._journal.record import MISSING, Record, Stored
+from trio_agents._journal.storing import recall
 from trio_agents._run.context import Context, current_invocation
 from trio_agents._run.invocation import Invocation
 from trio_agents._run.pause import Branches, Work
 from trio_agents._stages.combinators import Errors
 from trio_agents._stages.tool import Callee, callee_of, for_the_model, tool
-from trio_agents._values.errors import ToolError
+from trio_agents._values.errors import ContinuationError, ToolError
 from trio_agents._values.messages import ToolCall, new_call_id
 
 _CANCELLED = "The task was cancelled before it finished. What it had done by then is not undone."
+
+TASKS = f"{BLOCK}tasks"
+"""The key of the record under which an agent keeps them."""
 
 WINDING_UP: ContextVar[object] = ContextVar("winding up", default=None)
 """The slot of a conversation that another run is to go on with, and whose tasks must first end."""
@@ -38,7 +43,7 @@ WINDING_UP: ContextVar[object] = ContextVar("winding up", default=None)
 
 def has_tasks(root: Record) -> bool:
     """Whether an agent in a run has a task whose result its model has not been given."""
-    return any(record.key == f"{BLOCK}tasks" and record.notes for record in root.walk())
+    return any(record.key == TASKS and record.notes for record in root.walk())
 
 
 @attrs.define(eq=False, repr=False)
@@ -114,27 +119,43 @@ class BackgroundTasks:
         for name in sorted(self._notes.keys() - self._tasks.keys()):
             self._launch(name, tools.get(self._notes[name]["asked"][0]))
 
-    async def wait_for_all(self) -> None:
-        for task in self._tasks.values():
-            await task.wait(self._block.agent)
+    async def call_for_results(self, conversation: Conversation) -> None:
+        """Add the call that the model has not made, for each task that has ended.
 
-    async def cancel_all(self) -> None:
-        """One that had finished keeps its output."""
-        for task in self._tasks.values():
-            task.scope.cancel()
-            await task.ended.wait()
-
-    def calls_for_results(self) -> list[ToolCall]:
-        """For each task that has ended, the call that the model has not made."""
+        An agent that has answered, or handed off, first waits for them all. One that is winding up
+        cancels them, and those that had finished keep their outputs.
+        """
+        state, slot = conversation.state, conversation.slot
+        if WINDING_UP.get() is slot:
+            conversation.cut_turn_short()
+            for task in self._tasks.values():
+                task.scope.cancel()
+                await task.ended.wait()
+        elif conversation.has_calls:
+            return
+        elif state.reply is not None:
+            with slot.until_interrupted(state, by_any=True):
+                await self._wait_for_all()
+            if conversation.has_unheard:
+                return
+        elif conversation.is_handed_off:
+            await self._wait_for_all()
+        elif conversation.is_in_mid_reply:
+            return
         ended = sorted(name for name, task in self._tasks.items() if task.ended.is_set())
         calls = [ToolCall("wait_for_task", {"task": name}, new_call_id()) for name in ended]
         for name, call in zip(ended, calls, strict=True):
             self._tasks[name].is_claimed = True  # even if a hook refuses, or we would ask for ever
             self._block.note(name, {**self._notes[name], "call": call.id})
-        return calls
+        if calls:
+            conversation.add_calls(calls)
+
+    async def _wait_for_all(self) -> None:
+        for task in self._tasks.values():
+            await task.wait(self._block.agent)
 
     def has_made(self, call: ToolCall) -> bool:
-        """Whether it is one of `calls_for_results`, and so is not the model's to pay for."""
+        """Whether it is from `call_for_results`, and so has no effect, and costs nothing."""
         return any(note.get("call") == call.id for note in self._notes.values())
 
     def _launch(self, name: str, tool: Callee | None) -> None:
@@ -158,14 +179,16 @@ class BackgroundTasks:
         task.end()
 
     async def _perform(self, name: str, tool: Callee | None, here: Block) -> object:
-        if tool is None:
-            raise ToolError("The task could not be resumed, because its tool is gone.")
+        if tool is None or not tool.is_background:
+            return _output_left_in(here.record)
+        if any(call.name != tool.source.name for call in _finished_in(here.record)):
+            return _output_left_in(here.record)  # the tool's name has gone to another stage
         _, arguments = Context(self._block).noted(name)["asked"]
         with self._tasks[name].scope:
             return await tool.perform(tool.convert(arguments, approved=True), Context(here))
         # The cancellation may have met a stage that had finished, and was being saved or replayed.
         here.record.rewind(renews_budgets=False)
-        if all(child.output is MISSING for child in here.record.children.values()):
+        if not _finished_in(here.record):
             raise ToolError(_CANCELLED)
         return await tool.perform(tool.convert(arguments, approved=True), Context(here))
 
@@ -207,3 +230,18 @@ class BackgroundTasks:
 
         made = [callee_of(tool(wait_for_task)), callee_of(tool(cancel_task))]
         return [attrs.evolve(each, then=then) for each in made]
+
+
+def _finished_in(task: Record) -> list[Record]:
+    return [child for child in task.children.values() if child.output is not MISSING]
+
+
+def _output_left_in(task: Record) -> object:
+    """That of a task whose tool is gone, and which so cannot be replayed."""
+    for call in _finished_in(task):
+        try:
+            return recall(call, call.output)
+        except ContinuationError:  # its class has gone with the tool, but a model reads JSON anyway
+            if isinstance(call.output, Stored):
+                return call.output.data
+    raise ToolError("The task could not be resumed, because its tool is gone.")

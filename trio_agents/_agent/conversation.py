@@ -49,7 +49,9 @@ class Draft:
 class Conversation:
     """Changes the state that the journal has for an agent's invocation."""
 
-    def __init__(self, invocation: Invocation) -> None:
+    def __init__(self, invocation: Invocation, holder: str | None = None) -> None:
+        """``holder`` is what `Continuation.agent` is while this agent has the conversation."""
+        self._holder = holder
         self.slot = invocation.own_slot()
         self._invocation = invocation
         self._record = invocation.record
@@ -61,6 +63,15 @@ class Conversation:
         return self._record.state
 
     @property
+    def has_calls(self) -> bool:
+        reply = self.state.reply
+        return reply is not None and bool(reply.tool_calls)
+
+    @property
+    def is_handed_off(self) -> bool:
+        return self.state.continuation.agent != self._holder
+
+    @property
     def draft(self) -> Draft | None:
         return cast("Draft | None", self.slot.drafts.get(self._record))
 
@@ -70,7 +81,7 @@ class Conversation:
         else:
             self.slot.drafts[self._record] = draft
 
-    async def begin(self, input: object, provider: str, holder: str | None) -> None:
+    async def begin(self, input: object, provider: str) -> None:
         """Add the input to the given conversation, unless an earlier attempt has done so."""
         self.set_draft(None)
         if self._invocation.layers("message"):
@@ -87,12 +98,12 @@ class Conversation:
         before = self.slot.before(self._record)
         earlier = before.continuation
         is_an_alternative_s = earlier.provider in self.slot.stamps and earlier.provider != provider
-        is_a_former_member_s = holder is not None and earlier.agent not in (None, holder)
+        is_a_former_member_s = self._holder and earlier.agent not in (None, self._holder)
         if is_an_alternative_s or is_a_former_member_s:
             earlier = earlier.portable()
         unheard = earlier.unheard
-        if earlier.agent != holder or unheard:
-            earlier = attrs.evolve(earlier, agent=holder, unheard=())
+        if earlier.agent != self._holder or unheard:
+            earlier = attrs.evolve(earlier, agent=self._holder, unheard=())
         for message in unheard:
             with contextlib.suppress(Blocked):  # it was sent to a run that is over
                 earlier = extended(earlier, [await self._passed(message)])

@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 
-from trio_agents._agent.background import WINDING_UP, BackgroundTasks
 from trio_agents._agent.conversation import Conversation
 from trio_agents._agent.live_calls import ASKING
 from trio_agents._agent.model_call import ModelCaller
@@ -51,9 +50,8 @@ class AgentSpec:
 
 
 async def converse(spec: AgentSpec, invocation: Invocation, input: object) -> object:
-    conversation = Conversation(invocation)
-    own_name = invocation.stage.name if spec.is_member else None
-    await conversation.begin(spec.prepare(input), spec.model.provider, own_name)
+    conversation = Conversation(invocation, invocation.stage.name if spec.is_member else None)
+    await conversation.begin(spec.prepare(input), spec.model.provider)
     if not invocation.layers("request"):  # a middleware may yet swap the model, or the history
         check_provider(conversation.state.continuation, spec.model.provider)
     instructions = spec.instructions
@@ -63,7 +61,7 @@ async def converse(spec: AgentSpec, invocation: Invocation, input: object) -> ob
     caller = ModelCaller(invocation, conversation, spec.output, spec.model)
     slot = conversation.slot
     async with spec.toolbox.opened(invocation) as toolbox:
-        turns = _Loop(spec, invocation, conversation, caller, toolbox, instructions, own_name)
+        turns = _Loop(spec, invocation, conversation, caller, toolbox, instructions)
         if not slot.takes_messages:
             return await turns.take_all()
         while True:
@@ -81,58 +79,30 @@ class _Loop:
     _caller: ModelCaller
     _toolbox: OpenToolbox
     _instructions: str
-    _own_name: str | None
-    """What `Continuation.agent` is while this agent holds the conversation."""
     _faults: int = 0
     """How many turns in a row have been invalid."""
 
     async def take_all(self) -> object:
         conversation = self._conversation
-        record = self._invocation.record
+        offer = None
         while True:
-            is_new = conversation.state.reply is None  # or else it resumes in the middle of a turn
-            has_handed_off = conversation.state.continuation.agent != self._own_name
-            if is_new and not has_handed_off:
+            is_new = conversation.state.reply is None
+            if is_new and not conversation.is_handed_off:
                 await conversation.hear()
-            record.epoch = conversation.state.turn
-            offer = await self._toolbox.offer()
-            if offer.tasks and WINDING_UP.get() is conversation.slot:
-                await self._wind_up(offer, offer.tasks)
-                continue
-            if is_new and not (offer.tasks and await self._collect(offer.tasks, has_handed_off)):
-                if has_handed_off:
-                    return self._last_words()
-                await self._ask(offer)
-                record.epoch = conversation.state.turn
-            if conversation.state.reply is None:
-                continue
-            if offer.tasks and not _has_calls(conversation.state):
-                with conversation.slot.until_interrupted(conversation.state, by_any=True):
-                    await self._collect(offer.tasks, wait=True)
-            if _has_calls(conversation.state):
+            self._invocation.record.epoch = conversation.state.turn
+            if is_new or offer is None:  # it may resume in the middle of a turn
+                offer = await self._toolbox.offer()
+            if offer.tasks:
+                await offer.tasks.call_for_results(conversation)
+            if conversation.has_calls:
                 await self._run_calls(offer)
-            elif (output := await self._answer()) is not _NO_ANSWER:
-                return output
-
-    async def _wind_up(self, offer: Offer, tasks: BackgroundTasks) -> None:
-        """End the tasks, and put what came of each into the conversation."""
-        self._conversation.cut_turn_short()
-        await tasks.cancel_all()
-        self._conversation.add_calls(tasks.calls_for_results())
-        self._invocation.is_held_back = False  # these calls have no effect
-        await self._run_calls(offer)
-        self._invocation.is_held_back = True
-
-    async def _collect(self, tasks: BackgroundTasks, wait: bool) -> bool:
-        """Call for the results of the tasks that have ended, and say whether there were any."""
-        if wait:
-            await tasks.wait_for_all()
-        elif self._conversation.is_in_mid_reply or self._invocation.is_held_back:
-            return False
-        calls = tasks.calls_for_results()
-        if calls:
-            self._conversation.add_calls(calls)
-        return bool(calls)
+            elif conversation.state.reply is not None:
+                if (output := await self._answer()) is not _NO_ANSWER:
+                    return output
+            elif conversation.is_handed_off:
+                return self._last_words()
+            else:
+                await self._ask(offer)
 
     async def _run_calls(self, offer: Offer) -> None:
         fault = await run_calls(self._invocation, self._conversation, offer)
@@ -165,7 +135,7 @@ class _Loop:
             reply = await self._caller.ask(request, offer.tools)
         finally:
             ASKING.reset(token)
-        if reply.stop == "pause" and not _has_calls(conversation.state):
+        if reply.stop == "pause" and not conversation.has_calls:
             conversation.end_turn()  # the provider has only paused, and is asked again
 
     async def _answer(self) -> object:
@@ -202,10 +172,6 @@ async def _make_instructions(
     return await resolve_instructions(
         instructions, input, invocation.slot.before(invocation.record).continuation
     )
-
-
-def _has_calls(state: AgentState) -> bool:
-    return state.reply is not None and bool(state.reply.tool_calls)
 
 
 async def _checked_answer(spec: AgentSpec, state: AgentState) -> object:

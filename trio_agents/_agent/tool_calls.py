@@ -204,7 +204,8 @@ class ToolRun:
         invocation = self.invocation
         ruling = self._ruling
         is_decided = ruling is not None and not self.may_have_run
-        if is_decided or invocation.run.journal.is_above_approval(invocation.record):
+        is_free = self.offer.tasks is not None and self.offer.tasks.has_made(self.call)
+        if is_decided or is_free or invocation.run.journal.is_above_approval(invocation.record):
             invocation.is_held_back = False
         if invocation.must_stop and not self.may_have_run:
             self._hold(True)
@@ -220,8 +221,7 @@ class ToolRun:
             shown.arguments,
             decision=None if ruling is None else ruling.decision,
         )
-        tasks = self.offer.tasks
-        await invocation.announce(event, is_free=tasks is not None and tasks.has_made(self.call))
+        await invocation.announce(event, is_free)
         invocation.work.name = call.name
         self._announced = shown
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from trio_agents._agent.background import BackgroundTasks
+from trio_agents._agent.background import TASKS, BackgroundTasks
 from trio_agents._agent.skills import Skill, skill_set
 from trio_agents._agent.toolsets import Block, ToolSet, as_tool, listed
 from trio_agents._run.context import Context
@@ -23,6 +24,8 @@ from trio_agents._values import checks
 from trio_agents._values.callbacks import call
 from trio_agents._values.errors import CompositionError
 from trio_agents._values.requests import ToolSpec
+
+_warn_once = functools.lru_cache(maxsize=1024)(logging.getLogger("trio_agents.mcp").warning)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -91,7 +94,7 @@ class Toolbox:
     def check(self, agent: str, tool_choice: str | None) -> None:
         names = [each.spec.name for each in self._known]
         _refuse_duplicates(agent, "skill", [skill.name for skill in self.skills])
-        _refuse_duplicates(agent, "tool", names)
+        _one_of_each_name(agent, self._known)
         if any(toolset.block and not toolset.tools for toolset in self._sets):
             return  # it may have any tool
         if tool_choice not in (None, "auto", "none", *names, *(["required"] if names else [])):
@@ -123,7 +126,7 @@ class Toolbox:
 
     def opened(self, agent: Invocation) -> AbstractAsyncContextManager[OpenToolbox]:
         """A block in which ``agent`` holds its tool sets. An error in it comes out bare."""
-        if self._has_blocks:
+        if self._has_blocks or TASKS in agent.record.children:  # which may outlast their tools
             return self._entered(agent)
         offers = [] if self._fixed else [each.offer for each in self._sets]
         return contextlib.nullcontext(OpenToolbox(agent, offers, self.errors, fixed=self._fixed))
@@ -192,11 +195,10 @@ class OpenToolbox:
             tasks.resume({each.spec.name: each for each in tools})
             if len(tasks) or any(each.is_background for each in tools):
                 tools += tasks.tools
-        _refuse_duplicates(self._agent.stage.name, "tool", [each.spec.name for each in tools])
-        specs = [each.spec for each in tools if each.when is None or await call(each.when, ctx)]
+        by_name = _one_of_each_name(self._agent.stage.name, tools)
+        shown = [t.spec for t in by_name.values() if t.when is None or await call(t.when, ctx)]
         instructions = [item for item in items if isinstance(item, str) and item]
-        by_name = {each.spec.name: each for each in tools}
-        return Offer(by_name, tuple(specs), self._errors, instructions, tasks)
+        return Offer(by_name, tuple(shown), self._errors, instructions, tasks)
 
 
 def _described(tools: Iterable[Tool]) -> list[dict[str, Any]]:
@@ -215,6 +217,21 @@ def _described(tools: Iterable[Tool]) -> list[dict[str, Any]]:
             details["stage"] = callee.source
         described.append({**details, **callee.details})
     return described
+
+
+def _one_of_each_name(agent: str, tools: Sequence[Callee]) -> dict[str, Callee]:
+    """A clash is the program's mistake, unless a server has added a tool. That is left out."""
+    by_name = {each.spec.name: each for each in tools}
+    if len(by_name) == len(tools):
+        return by_name
+    _refuse_duplicates(agent, "tool", [each.spec.name for each in tools if not each.arrival])
+    first: dict[str, Callee] = {}
+    for each in sorted(tools, key=lambda each: each.arrival):
+        if first.setdefault(each.spec.name, each) is not each:
+            _warn_once(
+                "%r has a tool %r, so a server's new one is left out.", agent, each.spec.name
+            )
+    return {each.spec.name: each for each in tools if first[each.spec.name] is each}
 
 
 def _refuse_duplicates(agent: str, what: str, names: Iterable[str]) -> None:

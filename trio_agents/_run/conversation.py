@@ -93,7 +93,7 @@ class SharedConversation:
                 state = self.state_of(part, child)
                 if state is not None:
                     return state
-        speaker = _speaker_of(record)
+        speaker = speaker_of(record)
         if speaker is not None:
             return self._state_of_speaker(speaker) or record.state
         if record in self.drafts and record.state is not None:
@@ -110,7 +110,7 @@ class SharedConversation:
         parent = record.parent
         if record is self.record:
             record.set_state(state if record in self.kept else None)
-        elif parent and _speaker_of(parent) is record:
+        elif parent and speaker_of(parent) is record:
             record.set_state(state if record in self.kept else None)
             self._pass_on(parent, state)
         elif record.position is None:  # a stand-in
@@ -128,7 +128,7 @@ class SharedConversation:
         """Make ``call`` the speaker of the function that makes it."""
         assert call.parent is not None
         function = call.parent
-        earlier = _speaker_of(function)
+        earlier = speaker_of(function)
         if earlier is not None and earlier is not call:  # which has failed, or been cancelled
             state = self._state_of_speaker(earlier)
             self._pass_on(function, state and state.closed())
@@ -206,7 +206,7 @@ def _has_conversation(record: Record) -> bool:
     return record.stage is not None and record.stage.conversation is not None
 
 
-def _speaker_of(record: Record) -> Record | None:
+def speaker_of(record: Record) -> Record | None:
     if _SPEAKER not in record.notes:
         return None
     return record.children.get(str(record.notes[_SPEAKER]))

@@ -41,7 +41,7 @@ from trio_agents._run import budgets
 from trio_agents._run import middleware as hooks
 from trio_agents._run.channel import Channel
 from trio_agents._run.context import CURRENT, Context
-from trio_agents._run.conversation import SharedConversation
+from trio_agents._run.conversation import SharedConversation, speaker_of
 from trio_agents._run.pause import Work
 from trio_agents._run.run import Run
 from trio_agents._run.waits import Idle
@@ -102,7 +102,8 @@ class Invocation:
 
     A store holds back the root of a run that it is about to abandon, so that only what a person
     has decided is still done. Functions above such a call pass, as the way to it leads through
-    them. A tool call that is decided, or is above one that is, is let go with all under it.
+    them. So does one that is in a call of the agent that holds its conversation, which may have
+    tasks to end. A tool call that is decided, or is above one that is, is let go with all under it.
     """
 
     contributions: Mapping[str, Any] = MappingProxyType({})
@@ -261,7 +262,7 @@ class Invocation:
     def must_stop(self) -> bool:
         """Whether it must park, rather than start a function or a tool."""
         if self.is_held_back and not self.run.journal.is_above_approval(self.record):
-            return True
+            return self.run.pause.is_requested or speaker_of(self.record) is None
         return self.run.pause.is_requested
 
     async def pass_gate(self) -> None:

@@ -66,6 +66,8 @@ class Callee:
     when: Callable[[Context], object] | None = None
     is_sequential: bool = False
     is_background: bool = False
+    arrival: int = 0
+    """If a server added it after connecting, when. Of two with one name, the earlier is offered."""
     beside: Any = None
     """A tool set that it needs, which an agent that lists it enters too."""
     then: Callable[[ToolCall, bool], None] | None = None

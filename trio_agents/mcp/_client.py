@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -38,6 +39,7 @@ _MAX_INSTRUCTIONS = 20_000
 _MAX_QUESTIONS = 16
 _RELIST_SECONDS = 10
 _LOOK_SECONDS = 2
+_ARRIVALS = itertools.count(1)
 _LOG = logging.getLogger("trio_agents.mcp")
 _FORMS = types.ElicitationCapability(form=types.FormElicitationCapability())
 _READ_RESOURCE = types.Tool(
@@ -128,9 +130,11 @@ async def connect(
             perform = functools.partial(connection.read_resource)
             if not prefix:  # two servers whose own tools do not clash must not clash over ours
                 spec = attrs.evolve(spec, name=f"{spec.name}_{connection.digest}")
-        if isinstance(needs_approval, bool):
-            return Tool(Callee(spec, perform, approval=needs_approval))
-        return Tool(Callee(spec, perform, approval=functools.partial(needs_approval, remote.name)))
+        rule: Any = needs_approval
+        if callable(rule):
+            rule = functools.partial(rule, remote.name)
+        arrival = connection.arrivals.get(remote.name, 0)
+        return Tool(Callee(spec, perform, approval=rule, arrival=arrival))
 
     async with open_nursery() as nursery:
         try:
@@ -176,6 +180,8 @@ class _Connection:
         self._elicit = elicit and as_async(elicit)
         self._questions = trio.CapacityLimiter(_MAX_QUESTIONS)
         self._tools: list[types.Tool] = []
+        self.arrivals: dict[str, int] = {}
+        """See `Callee.arrival`. It has only the tools that were not listed at first."""
         self._has_resources = False
         self._changes_seen = 0
         self.instructions = self.digest = ""
@@ -249,6 +255,7 @@ class _Connection:
                 _LOG.warning("Could not list an MCP server's tools again: %r", error)
                 return False
             places = {tool.name: at for at, tool in enumerate(before)}
+            self.arrivals |= {t.name: next(_ARRIVALS) for t in tools if t.name not in places}
             # Their order is part of a provider's cached prefix.
             self._tools = sorted(tools, key=lambda tool: places.get(tool.name, math.inf))
             self._changes_seen = changes

@@ -99,14 +99,16 @@ def in_a_team(paid):
     return team(agent("triage", ToolCall("transfer_to_clerk")), member)
 
 
-def in_a_function(paid):
-    holder = clerk(paid)
-
+def behind_a_function(holder):
     @stage(conversation=holder)
     async def front(text: str) -> str:
         return await holder(text)
 
     return front
+
+
+def in_a_function(paid):
+    return behind_a_function(clerk(paid))
 
 
 @pytest.mark.parametrize(
@@ -192,13 +194,16 @@ def results_in(messages):
 
 
 @pytest.mark.parametrize("verb", ["approve", "deny", None])
-async def test_a_new_input_comes_after_what_came_of_each_background_task(where, verb):
+@pytest.mark.parametrize(
+    "wrap", [stage, behind_a_function, lambda it: behind_a_function(behind_a_function(it)).retry(2)]
+)
+async def test_a_new_input_comes_after_what_came_of_each_background_task(where, verb, wrap):
     paid = []
     helpers = [agent("quick", "Found it."), clerk(paid)]
     tools = [refund_tool(paid), *(each.as_tool(background=True) for each in helpers)]
     starts = [ToolCall(each.name, {"input": "Go"}) for each in helpers]
     lead = agent("lead", starts, ToolCall("refund", {"cents": 1}), "Done.", tools=tools)
-    ticket = Store(where).bind(lead, "key")
+    ticket = Store(where).bind(wrap(lead), "key")
     [call] = [c for c in (await paused(ticket.run("Go"))).pending if c.arguments["cents"] == 1]
     if verb:
         await getattr(ticket, verb)(call.id)
