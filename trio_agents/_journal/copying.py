@@ -28,7 +28,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -47,6 +47,8 @@ _MACHINERY = {*sys.stdlib_module_names, "anyio", "trio", "trio_agents"} - {"_io"
 """The packages whose objects, their containers aside, hold no data: locks, queues, loggers."""
 _ELSEWHERE = type, ModuleType, FunctionType, weakref.ref, logging.Logger
 """What an object refers to without holding it. The whole program can be reached through these."""
+
+_once_for_each_class: Callable[..., Callable[[type], bool]] = functools.lru_cache(maxsize=1024)
 
 
 class TooLarge(Exception):
@@ -170,7 +172,7 @@ def _slotted_fields(cls: type) -> list[str]:
     return field_names(cls) if is_record(cls) and hasattr(cls, "__slots__") else []
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def _is_watched(cls: Any) -> bool:
     if issubclass(cls, type | enum.Enum | Exception):
         return False
@@ -178,7 +180,7 @@ def _is_watched(cls: Any) -> bool:
     return is_container or cls.__module__.partition(".")[0] not in _MACHINERY
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def _can_close(cls: Any) -> bool:
     return not {"close", "aclose", "__enter__", "__aenter__", "dispose"}.isdisjoint(dir(cls))
 
@@ -208,7 +210,7 @@ def _parts(value: Any) -> dict[Any, Any]:
     if type(value) in _PLAIN:
         return dict(value if type(value) is dict else enumerate(value))
     try:
-        _, arguments, state, items, pairs, *_ = *value.__reduce_ex__(4), None, None, None
+        _, arguments, state, items, pairs, *_ = value.__reduce_ex__(4) + (None,) * 3
         parts = {"contents": [*arguments, *(items or ()), *(pairs or ())]}
     except Exception:
         return dict(getattr(value, "__dict__", {}))
