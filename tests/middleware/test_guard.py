@@ -5,10 +5,11 @@ import pytest
 import trio
 
 from tests.store.helpers import parrot, texts
-from tests.support.helpers import agent, approve_all, only, paused, read, said, sign
+from tests.support.helpers import agent, approve_all, only, paused, read, results, said, sign
 from trio_agents import (
     Agent,
     CompositionError,
+    Context,
     Continuation,
     File,
     Partial,
@@ -188,3 +189,45 @@ async def test_a_message_that_comes_before_the_guarded_agent_begins_waits_too():
     async with flow.session("one") as session:
         session.send("hunter2")
     assert texts(session.continuation) == [] and len(session.continuation.unheard) == 1
+
+
+def asker(output=str, **options):
+    async def ask(ctx: Context) -> list:
+        return [await ctx.ask("Who?", output=output), await ctx.ask("Sure?", output=bool)]
+
+    return agent("a", ToolCall("ask"), "Done.", tools=[ask], **options)
+
+
+@pytest.mark.parametrize(
+    ("output", "answer"), [(str, "hunter2"), (dict[str, list[str]], {"a": ("b", "hunter2")})]
+)
+async def test_an_answer_is_checked_once_and_kept_as_it_was_passed(output, answer):
+    seen = []
+    desk = asker(output, middleware=[Guard(input=lambda text: seen.append(text) or mask(text))])
+    first = await paused(desk.run("go"))
+    second = await paused(desk.run(first.answer(first.pending[0].id, answer)))
+    assert "hunter2" not in json.dumps(second.to_jsonable())
+    await desk.run(approve_all(second))
+    assert "***" in results(desk.model.requests[-1])[0].text
+    assert seen == ["go", *["b"] * (output is not str), "hunter2"]
+
+
+@pytest.mark.parametrize("verb", ["answer", "deny"])
+async def test_a_blocked_answer_leaves_its_question_open(verb):
+    chat = Store(":memory:").bind(asker(middleware=[Guard(input=block)]).retry(2), "chat")
+    [question] = (await paused(chat.run("go"))).pending
+    await getattr(chat, verb)(question.id, "hunter2")
+    with pytest.raises(Blocked, match="No passwords"):
+        await chat.run()
+    assert await chat.pending() == (question,)
+    await chat.answer(question.id, "Ann")
+    assert (await chat.run(approver=lambda call: True)).output == "Done."
+
+
+async def test_a_check_that_asks_does_not_check_its_own_answer():
+    async def moderated(text):
+        return await Context.current().ask(f"In place of {text}?")
+
+    desk = parrot().replace(middleware=[Guard(input=moderated)])
+    snapshot = await paused(desk.run("go"))
+    assert await desk(snapshot.answer(snapshot.pending[0].id, "stop")) == "stop"

@@ -106,9 +106,9 @@ class Conversation:
             earlier = attrs.evolve(earlier, agent=self._holder, unheard=())
         for message in unheard:
             with contextlib.suppress(Blocked):  # it was sent to a run that is over
-                earlier = extended(earlier, [await self._passed(message)])
+                earlier = extended(earlier, [await self._invocation.admit(message)])
         for message in opening(earlier, input, self._invocation.contributions):
-            passed = message if input is None else await self._passed(message)
+            passed = message if input is None else await self._invocation.admit(message)
             if isinstance(input, str) and passed != message:
                 self._asked.note(_PASSED_INPUT, passed.text)
             # A function may ask again what has got no answer.
@@ -129,13 +129,6 @@ class Conversation:
         if parent is not None and parent.stage is not None and parent.stage.kind == "team":
             return parent
         return self._record
-
-    async def _passed(self, message: UserMessage) -> UserMessage:
-        """What the ``message`` hooks make of it."""
-        passed = await self._invocation.through("message", _as_it_is, message)
-        if not isinstance(passed, UserMessage):
-            raise TypeError(f"A message middleware returned {passed!r:.80}, not a UserMessage.")
-        return passed
 
     def accept(
         self, sent: Continuation, reply: AssistantMessage, withheld: tuple[str, ...]
@@ -216,7 +209,7 @@ class Conversation:
             self._record.epoch = self.state.turn
             heard = self.state.heard
             try:
-                message = await self._passed(self.slot.record.sent[heard])
+                message = await self._invocation.admit(self.slot.record.sent[heard])
             except Blocked:
                 self.change(heard=heard + 1)  # or it would fail every later attempt too
                 raise
@@ -244,10 +237,6 @@ class Conversation:
     def _set(self, state: AgentState) -> None:
         self._record.set_state(state)
         self._run.count_step()
-
-
-async def _as_it_is(message: UserMessage) -> UserMessage:
-    return message
 
 
 def current_conversation() -> Conversation:

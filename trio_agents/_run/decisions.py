@@ -9,12 +9,16 @@ from __future__ import annotations
 import os
 from typing import Any, NoReturn
 
+import attrs
+
 from trio_agents._convert.jsonable import Invalid, copy_json, jsonable
 from trio_agents._convert.schema import json_schema
 from trio_agents._format.events import ToolStarted
 from trio_agents._journal.record import MISSING, Stored
+from trio_agents._run.context import ASIDE
 from trio_agents._run.execute import recall
 from trio_agents._run.invocation import Invocation
+from trio_agents._run.middleware import CALLER
 from trio_agents._values import checks
 from trio_agents._values.approvals import (
     Decision,
@@ -24,8 +28,8 @@ from trio_agents._values.approvals import (
     question_id,
 )
 from trio_agents._values.callbacks import call as call_back
-from trio_agents._values.errors import AgentError, CompositionError, ToolError
-from trio_agents._values.messages import ToolCall
+from trio_agents._values.errors import AgentError, Blocked, CompositionError, ToolError
+from trio_agents._values.messages import ToolCall, UserMessage
 
 
 def as_pending(invocation: Invocation, call: ToolCall) -> PendingCall:
@@ -87,6 +91,8 @@ async def ask(asker: Invocation, question: str, output: Any) -> Any:
     call = ToolCall("ask", arguments, question_id(here.key))
     async with here:
         ruling = asker.run.journal.ruling_on(record) or await decide(here, call, index)
+        if record.output is MISSING:
+            ruling = await _screened(ruling, here, call, output)
         answer = await _answer_in(ruling, here, call, output)
         if record.output is MISSING:
             asker.is_held_back = False  # the answer is a decision, and the asker carries it out
@@ -95,6 +101,39 @@ async def ask(asker: Invocation, question: str, output: Any) -> Any:
     if answer is MISSING:
         raise ToolError(f"The question was declined. {ruling.reason}".strip())
     return answer
+
+
+class _BlockedAnswer(Blocked, InvalidDecision):
+    """Like any answer that is refused, it leaves its question to be answered again."""
+
+
+async def _screened(ruling: Ruling, here: Invocation, call: ToolCall, output: Any) -> Ruling:
+    """Put the user's words through the ``message`` hooks, and keep only what comes out."""
+    layers = here.layers("message")
+    if not layers or ASIDE.get() or CALLER.get() in layers:  # or a check would check its own
+        return ruling
+
+    async def passed(data: Any) -> Any:
+        if isinstance(data, str):
+            return (await here.admit(UserMessage(data))).text
+        if isinstance(data, list):
+            return [await passed(item) for item in data]
+        if isinstance(data, dict):
+            return {key: item if key == "$" else await passed(item) for key, item in data.items()}
+        return data
+
+    here.is_held_back = False  # a check is part of carrying the decision out
+    try:
+        answer = tuple(await passed(list(ruling.answer)))
+        reason = ruling.reason and output is not bool and await passed(ruling.reason)
+    except Blocked as blocked:
+        error = _BlockedAnswer(blocked.reason)
+        error.call, error.stage = as_pending(here, call), here.stage.name
+        await here.run.abort(error)
+    ruling = attrs.evolve(ruling, answer=answer, reason=reason or "")
+    here.run.journal.add_ruling(here.key, ruling)
+    here.run.count_step()
+    return ruling
 
 
 async def _answer_in(ruling: Ruling, here: Invocation, call: ToolCall, output: Any) -> Any:

@@ -400,6 +400,13 @@ class Invocation:
         await self.park()
         return await step(argument)  # under a shield
 
+    async def admit(self, message: UserMessage) -> UserMessage:
+        """What the ``message`` hooks make of it."""
+        passed = await self.through("message", _as_it_is, message)
+        if not isinstance(passed, UserMessage):
+            raise TypeError(f"A message middleware returned {passed!r:.80}, not a UserMessage.")
+        return passed
+
     # Pausing
 
     @property
@@ -445,3 +452,7 @@ class Invocation:
             yield
         finally:
             self.run.pause.idle.remove(block)
+
+
+async def _as_it_is(message: UserMessage) -> UserMessage:
+    return message

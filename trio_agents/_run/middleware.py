@@ -48,7 +48,10 @@ class Middleware:
         message: UserMessage,
         proceed: Callable[[UserMessage], Awaitable[UserMessage]],
     ) -> UserMessage:
-        """Around each user message, sent ones too. What it returns enters the conversation."""
+        """Around each user message, sent ones too. What it returns enters the conversation.
+
+        Each string in an answer to `Context.ask` comes as a message too.
+        """
         return await proceed(message)
 
     async def request(

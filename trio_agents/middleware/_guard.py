@@ -32,7 +32,8 @@ class Guard(Middleware):
     budget, but is not guarded, and gives no events.
 
     :param input: Sees each user message, sent ones too, and each text file in one. A message that
-        it blocks never enters the conversation.
+        it blocks never enters the conversation. It also sees each string in an answer to
+        `Context.ask`. If it blocks one, the run ends, and the question can be answered again.
     :param output: Sees the model's text and reasoning a sentence or a line at a time, and a typed
         answer whole, before any reader or store does. What it had passed before it blocked stays.
     """
