@@ -50,7 +50,10 @@ async def test_a_whole_reply_is_bounded_and_a_download_is_not(serve):
         with pytest.raises(ProviderError, match="response_bytes"):
             await call("GET", address(server), {}, **options)
         async with open_call("GET", address(server), {}, **options) as download:
-            assert sum([len(chunk) async for chunk in download]) == 300
+            size = 0
+            while chunk := await download.receive():
+                size += len(chunk)
+            assert size == 300
 
 
 async def test_a_download_that_is_left_is_closed_and_one_that_is_cut_is_an_error(serve):
@@ -196,8 +199,10 @@ async def test_a_server_gives_json_events_and_lines_within_its_limits():
     ]
     async with scripted.serve(*replies) as theirs:
         server = Server(httpx2.URL(theirs.url + "/v1/?v=2"), {"x-a": "1"}, Limits(event_bytes=20))
-        assert await server.json("POST", "/files?n=1", json=[1]) == {"id": 1}
-        assert await server.json("DELETE", "/files/1") is None
+        async with server.open("POST", "/files?n=1", json=[1]) as response:
+            assert await response.json() == {"id": 1}
+        async with server.open("DELETE", "/files/1") as response:
+            assert await response.json() is None
         got = []
         async with server.open("GET") as response:
             while events := await response.events():

@@ -148,6 +148,7 @@ async def test_embedding_splits_at_the_limits_and_keeps_the_order(model, count, 
         [{"embedding": []}] * 2,
         [{"embedding": "AAA="}] * 2,
         [{"embedding": [[1]]}] * 2,
+        [{"embedding": [10**400]}] * 2,
     ],
 )
 async def test_vectors_that_do_not_match_the_texts_are_an_error(entries):

@@ -20,6 +20,7 @@ from trio_agents.messages import (
     UserMessage,
 )
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat, Request, ToolSpec
+from trio_agents.models._gemini.services import GeminiAccount
 from trio_agents.models._shared.attachments import upload_of
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
@@ -224,7 +225,7 @@ async def test_anthropic_s_betas_add_to_the_user_s():
 async def test_a_gemini_cache_stands_for_the_instructions_and_the_tools():
     model = Gemini("m", api_key=KEY)
     request = Request(model, "A", Continuation([SystemMessage("B"), *HELLO]), (F,))
-    cache = model._cache_body(request, [PDF])
+    cache = GeminiAccount(model).cache_body(request, [PDF])
     assert cache.keys() == {"model", "contents", "systemInstruction", "tools"}
     assert cache["systemInstruction"]["parts"] == [{"text": "A\n\nB"}] and "Hi" not in str(cache)
     body = await encode(model, tools=[F], instructions="A", extra={"cachedContent": "c"})

@@ -58,6 +58,18 @@ async def test_a_job_that_fails_whole_gives_each_caller_an_error_of_its_own(auto
     assert one.continuation != two.continuation
 
 
+@pytest.mark.parametrize(("given", "kept"), [("req_7", "req_7"), (7, None)])
+async def test_a_failed_request_has_its_id_only_if_that_is_one(given, kept, autojump_clock):
+    error = {"error": {"message": "It is invalid."}}
+    openai, anthropic = FakeOpenAI(), FakeAnthropic()
+    response = {"status_code": 400, "request_id": given, "body": error}
+    openai._row = lambda label, *_: {"custom_id": label, "response": response}
+    anthropic._result = lambda *_: {"type": "errored", "error": error | {"request_id": given}}
+    for fake in openai, anthropic:
+        [failure] = (await by_batch(or_error(analyst(fake)), ["q"])).output
+        assert "It is invalid" in str(failure) and failure.request_id == kept
+
+
 @pytest.mark.parametrize("limit", ["MAX_REQUESTS", "MAX_BYTES"])
 async def test_jobs_are_split_at_the_vendors_limits(vendor, limit, monkeypatch, autojump_clock):
     fake = vendor()

@@ -14,13 +14,23 @@ from trio_agents import (
     Budget,
     BudgetExceeded,
     CompositionError,
+    Continuation,
+    File,
     Reply,
+    Request,
     RequestFinished,
     Settings,
     Usage,
 )
 from trio_agents._services import prices as _prices
-from trio_agents.messages import AssistantMessage, Text
+from trio_agents.messages import (
+    AssistantMessage,
+    Text,
+    ToolCall,
+    ToolMessage,
+    ToolResult,
+    UserMessage,
+)
 from trio_agents.middleware import Prices, open_batch, open_sources
 from trio_agents.models import Anthropic, Gemini, OpenAIChat
 
@@ -180,6 +190,28 @@ async def test_the_estimate_counts_the_sources(tmp_path, autojump_clock):
                 analyst(fake), "q", shared, Prices({fake.NAME: RATES}), budget=Budget(cost=0.5)
             )
     assert not fake.jobs
+
+
+@pytest.mark.parametrize(
+    ("file", "tokens", "as_text"),
+    [
+        (File.from_bytes(b"word " * 600, name="a.txt"), 1000, 1000),
+        (File.from_bytes(b"%PDF-" + bytes(99_995), name="a.pdf"), 5000, 0),
+        (File.from_url("https://example.test/a.png"), 1600, 0),
+        (File.from_url("https://example.test/a.pdf"), 20_000, 0),
+    ],
+)
+def test_a_file_is_estimated_alike_wherever_it_stands(file, tokens, as_text):
+    call = ToolCall("read", {}, "c1")
+    result = ToolMessage([ToolResult("c1", "read", [file])])
+    for messages, sources in [
+        ([UserMessage(["q"])], [file]),
+        ([UserMessage([file])], []),
+        ([UserMessage(["q"]), AssistantMessage([call]), result], []),
+    ]:
+        request = Request(Gemini("m"), "", Continuation(messages))
+        assert 0 <= _prices.estimate(request, sources) - tokens < 20
+        assert 0 <= _prices.estimate(request, sources, media=False) - as_text < 20
 
 
 @pytest.mark.parametrize("extra", _prices._OVERRIDE_KEYS)

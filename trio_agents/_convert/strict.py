@@ -164,11 +164,8 @@ def _mapping_hook(kind: Any, converter: cattrs.Converter) -> Hook:
     def hook(data: Any, _: object) -> object:
         if not isinstance(data, Mapping):
             raise _expected("an object", data)
-        keys = _each(
-            converter,
-            kind,
-            ((k, _integer_key(k) if key_kind is int else k, key_kind) for k in data),
-        )
+        read_key = _integer_key if key_kind is int else lambda key: key
+        keys = _each(converter, kind, ((k, read_key(k), key_kind) for k in data))
         values = _each(converter, kind, ((k, v, value_kind) for k, v in data.items()))
         return dict(zip(keys, values, strict=True))
 

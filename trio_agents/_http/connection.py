@@ -174,13 +174,11 @@ class TcpLine:
         try:
             await self._write(head, request)
             await self._read_head()
-        except (httpx2.RemoteProtocolError, httpx2.ReadError):
+        except BaseException as error:
             parser.close()
-            if self._tcp.write_error is None:
-                raise
-            raise httpx2.WriteError(str(self._tcp.write_error)) from self._tcp.write_error
-        except BaseException:
-            parser.close()
+            is_unanswered = isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError)
+            if is_unanswered and self._tcp.write_error is not None:
+                raise httpx2.WriteError(str(self._tcp.write_error)) from self._tcp.write_error
             raise
         return parser.status, parser.headers
 

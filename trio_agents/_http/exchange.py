@@ -72,7 +72,12 @@ async def send(
             if client is None:
                 request = _build(method, url, fields, content, extensions)
                 return await TRANSPORT.handle_async_request(request)
-            return await _send_by(client, method, url, fields, content, extensions)
+            request = client.build_request(
+                method, url, headers=fields, content=content, extensions=extensions
+            )
+            if isinstance(content, _CheckedBody):
+                request.stream = content  # httpx2 has put a generator around it
+            return await _send_by(client, request)
     except _BodyFailed as failed:
         failure = failed.args[0]
     except OSError as error:  # httpx2 lets some through, such as those of TLS
@@ -107,14 +112,7 @@ def _build(
     )
 
 
-async def _send_by(
-    client: httpx2.AsyncClient,
-    method: str,
-    url: httpx2.URL,
-    fields: dict[str, str],
-    content: bytes | _CheckedBody | None,
-    extensions: dict[str, Any],
-) -> httpx2.Response:
+async def _send_by(client: httpx2.AsyncClient, request: httpx2.Request) -> httpx2.Response:
     sending = trio.CancelScope()
 
     async def guard_handshake(step: str, info: object) -> None:
@@ -122,12 +120,7 @@ async def _send_by(
         # closed, and the client is not ours to close. Nothing there waits for I/O.
         sending.shield = step.endswith(("connect_tcp.complete", "start_tls.complete"))
 
-    extensions["trace"] = guard_handshake
-    request = client.build_request(
-        method, url, headers=fields, content=content, extensions=extensions
-    )
-    if isinstance(content, _CheckedBody):
-        request.stream = content  # httpx2 has put a generator around it
+    request.extensions["trace"] = guard_handshake
     token = SENDING.set(True)
     try:
         with sending:

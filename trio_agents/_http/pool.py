@@ -79,15 +79,13 @@ class Pool:
         """
         line = await self._take_idle(address)
         if line is None:
-            await self._wait_for_turn()
+            # A TLS handshake takes milliseconds of CPU. Thousands in one turn of the scheduler
+            # would stall every other task, and outlast their own timeouts. Nobody waits here for a
+            # server.
+            async with self._openings:
+                await trio.lowlevel.checkpoint()
             line = await self._take_idle(address)
         return line
-
-    async def _wait_for_turn(self) -> None:
-        # A TLS handshake takes milliseconds of CPU. Thousands in one turn of the scheduler would
-        # stall every other task, and outlast their own timeouts. Nobody waits here for a server.
-        async with self._openings:
-            await trio.lowlevel.checkpoint()
 
     async def _take_idle(self, address: Address) -> Line | None:
         idle = self._idle.get(address)

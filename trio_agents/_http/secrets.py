@@ -90,7 +90,7 @@ class RequestLog:
         ids = [f", {name} {value!r}" for name, value in headers.items() if _REQUEST_ID.search(name)]
         self._write(f"HTTP {status}{''.join(ids)}")
 
-    def reply(self, start: bytes) -> None:
+    def reply(self, start: bytes | bytearray) -> None:
         """Give the id that the provider put in the ``start`` of its reply, if there is one."""
         found = _REPLY_ID.search(start)
         if found:

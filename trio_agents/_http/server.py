@@ -2,8 +2,6 @@
 
 ::
 
-    found = await server.json("GET", "/files")
-
     async with server.open("POST", "/chat", json=question) as response:
         while events := await response.events():
             ...
@@ -47,6 +45,7 @@ _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 64 * 1024
 _CHUNKS_BEFORE_WATCHDOG = 8  # its task costs about as much as their cancel scopes
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
@@ -108,13 +107,6 @@ class Server:
     """What sends the requests, in place of the library's own transport."""
 
     redirects: ClassVar[int] = 3
-
-    async def json(
-        self, method: str, target: httpx2.URL | str = "", **options: Unpack[RequestOptions]
-    ) -> Any:
-        """`open`, with the whole body read as JSON data."""
-        async with self.open(method, target, **options) as response:
-            return await response.json()
 
     def open(
         self, method: str, target: httpx2.URL | str = "", **options: Unpack[RequestOptions]
@@ -192,13 +184,13 @@ class Server:
 
 
 class Response:
-    """The response to one request. Iterating over it gives the body's chunks.
+    """The response to one request.
 
     After a read has raised or been cancelled, it can only be closed.
     """
 
-    headers: httpx2.Headers
-    """Set together with ``status``."""
+    headers = httpx2.Headers()
+    """Replaced together with ``status``."""
     _body: Body | Chunks
 
     def __init__(self, server: Server, url: httpx2.URL) -> None:
@@ -313,7 +305,7 @@ class Response:
     async def read(self) -> bytes:
         """The rest of the body, up to ``response_bytes``."""
         body = bytearray()
-        async for chunk in self:
+        while chunk := await self._next_chunk():
             body += chunk
             if len(body) > self._limits.response_bytes:
                 raise self.server.over_limit("response_bytes", self._limits.response_bytes)
@@ -351,7 +343,7 @@ class Response:
     async def events(self) -> list[Event]:
         """The next events, each of up to ``event_bytes``, or none at the end."""
         try:
-            async for chunk in self:
+            while chunk := await self._next_chunk():
                 if events := self.splitter.feed(chunk):
                     return events
         except EventTooLarge:
@@ -361,7 +353,7 @@ class Response:
     async def lines(self) -> list[bytes]:
         """The next lines that are not blank, each of up to ``event_bytes``, or none at the end."""
         while True:
-            chunk = await anext(self, b"")
+            chunk = await self._next_chunk()
             first, *others = (chunk or b"\n").split(b"\n")
             self._line += first
             if max(map(len, [self._line, *others])) > self._limits.event_bytes:
@@ -373,15 +365,10 @@ class Response:
             if lines or not chunk:
                 return lines
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
+    async def _next_chunk(self) -> bytes:
+        """`receive`, for a reader to whom any chunk is progress."""
         self.note_progress()
-        chunk = await self.receive()
-        if not chunk:
-            raise StopAsyncIteration
-        return chunk
+        return await self.receive()
 
     def note_progress(self) -> None:
         """Start the progress timeout again."""
@@ -408,21 +395,35 @@ class Response:
         await self._pour_under_watchdog(take)
 
     async def _pour_under_watchdog(self, take: Callable[[bytes], Awaitable[bool]]) -> None:
-        watchdog = _Watchdog(self._next_deadline())
+        # A cancel scope around each wait would cost more than decoding the token that ends it. One
+        # scope around them all would also count the time in between, when the stream waits for its
+        # reader. So a task sleeps until the deadline that it last saw, which never moves back, and
+        # then looks at how things stand.
+        deadline = self._next_deadline()
+        is_waiting = False
+        between_waits = trio.lowlevel.ParkingLot()
 
-        async def keep_time() -> None:
-            await watchdog.wait_until_late()
-            raise self._stalled()
+        async def watchdog() -> None:
+            while True:
+                if trio.current_time() < deadline:
+                    await trio.sleep_until(deadline)
+                elif is_waiting:
+                    raise self._stalled()
+                else:
+                    await between_waits.park()
 
         async with open_nursery() as nursery:
-            nursery.start_soon(keep_time)
+            nursery.start_soon(watchdog)
             while True:
-                watchdog.begin_wait(self._next_deadline())
+                deadline = self._next_deadline()
+                is_waiting = True
+                if between_waits:
+                    between_waits.unpark()
                 try:
                     chunk = await self._body.receive()
                 except httpx2.RequestError as error:
                     raise self._broken(error) from error
-                watchdog.end_wait()
+                is_waiting = False
                 # A chunk that ties with its deadline is left whole, as `take` would be cancelled.
                 if not chunk or self.is_lost or not await take(chunk):
                     break
@@ -479,39 +480,6 @@ class Response:
         return self.server.broken(self, error)
 
 
-class _Watchdog:
-    """Deadlines for the many short waits of one stream. They must not move back.
-
-    A cancel scope around each wait would cost more than decoding the token that ends it. One scope
-    around them all would also count the time in between, when the stream waits for its reader. So a
-    task sleeps until the deadline that it last saw, and then looks at how things stand.
-    """
-
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
-        self._is_waiting = False
-        self._between_waits = trio.lowlevel.ParkingLot()
-
-    def begin_wait(self, deadline: float) -> None:
-        self._deadline = deadline
-        self._is_waiting = True
-        if self._between_waits:
-            self._between_waits.unpark()
-
-    def end_wait(self) -> None:
-        self._is_waiting = False
-
-    async def wait_until_late(self) -> None:
-        """Return once a wait has outlasted its deadline."""
-        while True:
-            if trio.current_time() < self._deadline:
-                await trio.sleep_until(self._deadline)
-            elif self._is_waiting:
-                return
-            else:
-                await self._between_waits.park()
-
-
 def describe(error: BaseException) -> str:
     """What went wrong at the bottom, since httpx2's own messages are often empty."""
     for cause in causes(error):
@@ -528,7 +496,7 @@ def parse_url(text: object) -> httpx2.URL | None:
         url = httpx2.URL(text)
     except (httpx2.InvalidURL, UnicodeError):
         return None
-    if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
+    if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 1 << 16:
         return url
     return None
 
@@ -547,7 +515,7 @@ def origin_of(url: httpx2.URL) -> str:
 
 
 def is_header(text: object) -> bool:
-    return isinstance(text, str) and bool(re.fullmatch(r"(?! )[ -~]*(?<! )", text))
+    return isinstance(text, str) and bool(re.fullmatch(r"(?!\s)[\t -~]*(?<!\s)", text))
 
 
 def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
@@ -555,7 +523,8 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(headers, Mapping | None):
         raise CompositionError(f"headers= takes a dict; got a {type(headers).__name__}.")
     for name, value in (headers or {}).items():
-        if not (is_header(name) and is_header(value)):  # httpx2's error would quote the value
+        # Here, since httpx2's error would quote the value.
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name) and is_header(value)):
             raise CompositionError(
                 f"The header {name!r} must be one line of ASCII text, with no space at either end."
             )

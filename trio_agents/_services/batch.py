@@ -28,10 +28,11 @@ from trio_agents._services.jobs import (
 )
 from trio_agents._services.prices import BATCHED, PriceList, estimate
 from trio_agents._services.remote import account_of
-from trio_agents._services.sources import Need, Source, SourceBlock
+from trio_agents._services.sources import Need, SourceBlock
 from trio_agents._services.tasks import SharedTasks, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
 from trio_agents._values.errors import BudgetExceeded, CompositionError, ProviderError
+from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Text, Thinking, ToolCall
 from trio_agents._values.requests import (
     CallDelta,
@@ -48,6 +49,7 @@ from trio_agents._values.requests import (
 )
 from trio_agents._values.stored import from_stored, to_stored
 from trio_agents._values.usage import Usage
+from trio_agents.models._shared.encoding import in_batches
 from trio_agents.models._shared.services import HOUR
 
 _MARGIN = 25 * HOUR  # a job is meant to end within a day
@@ -178,12 +180,8 @@ class BatchBlock:
 
     def queue_for(self, terms: Terms) -> Queue:
         account = terms.account
-        key = (
-            terms.throttle,
-            account.model.provider,
-            account.path,
-            terms.owner and terms.owner.jobs,
-        )
+        run = terms.owner and terms.owner.jobs
+        key = (terms.throttle, account.model.provider, account.path, run)
 
         async def drain() -> None:
             try:
@@ -209,8 +207,8 @@ class Delivery:
     """Those whose replies are with the hooks."""
 
     @property
-    def sources(self) -> list[Source]:
-        return [source for block in self.blocks for source in block.sources]
+    def sources(self) -> list[File]:
+        return [source.file for block in self.blocks for source in block.sources]
 
     async def around(self, through: Through, request: Request, emit: Emit) -> Reply:
         ctx = self.ctx
@@ -532,7 +530,11 @@ class Queue:
             if len(taken) + 1 <= self._terms.throttle.limit and ticket.try_to_reserve():
                 taken.append(ticket)
         jobs: list[OpenJob] = []
-        for tickets, lines in self._cut(taken):
+        account = self._terms.account
+        wrapping = len(account.line(account.MAX_REQUESTS, b""))  # at most, around each body
+        sized = [(ticket, wrapping + len(ticket.body)) for ticket in taken]
+        for tickets in in_batches(sized, account.MAX_REQUESTS, account.MAX_BYTES):
+            lines = [account.line(number, ticket.body) for number, ticket in enumerate(tickets)]
             job = NewJob(self._terms, lines, {f for each in tickets for f in each.need.reads})
             _start(job, self._terms)
             jobs.append(job)
@@ -545,25 +547,6 @@ class Queue:
                 del self._tickets[ticket]
                 ticket.refuse(refusal)
         return jobs
-
-    def _cut(self, waiting: list[Ticket]) -> Iterator[tuple[list[Ticket], list[bytes]]]:
-        account = self._terms.account
-        tickets: list[Ticket] = []
-        lines: list[bytes] = []
-        size = 0
-        for ticket in waiting:
-            line = account.line(len(lines), ticket.body)
-            if len(lines) == account.MAX_REQUESTS or size + len(line) > account.MAX_BYTES:
-                yield tickets, lines
-                tickets = []
-                lines = []
-                size = 0
-                line = account.line(0, ticket.body)
-            tickets.append(ticket)
-            lines.append(line)
-            size += len(line)
-        if tickets:
-            yield tickets, lines
 
 
 def _written_order(ticket: Ticket) -> list[tuple[int, str]]:

@@ -113,7 +113,8 @@ class OpenJob(abc.ABC):
         self._state = JobState("running")
         self._outcomes: dict[str, Outcome] = {}
         self._error: Exception | None = None
-        self._keeps_claims = False
+        self.keeps_claims = False
+        """Whether the job goes on, though its requests have been told `Later`, or an error."""
         self.decided = trio.Event()
         self._scope = trio.CancelScope()
 
@@ -132,11 +133,6 @@ class OpenJob(abc.ABC):
         if outcome is None:
             outcome = not_run(self._state.phase, self._state.reason)
         return copy.copy(outcome) if isinstance(outcome, ProviderError) else outcome
-
-    @property
-    def keeps_claims(self) -> bool:
-        """Whether the job goes on, though its requests have been told `Later`, or an error."""
-        return self._keeps_claims
 
     def release(self, number: int) -> None:
         """The request has had its outcome, or no longer wants it."""
@@ -174,7 +170,7 @@ class OpenJob(abc.ABC):
         self._terms.throttle.queued.discard(self.id)
         if not self.decided.is_set():
             self._error = error
-            self._keeps_claims |= isinstance(error, Later)
+            self.keeps_claims |= isinstance(error, Later)
             self.decided.set()
 
     def _drop(self) -> None:
@@ -233,7 +229,7 @@ class OpenJob(abc.ABC):
     async def _make_way(self, refusal: ProviderError, cap: float = math.inf) -> None:
         """The provider has no room for the job. This raises `SendAgain`."""
         waited = self._terms.throttle.refused(self._record.requests)
-        self._keeps_claims = False
+        self.keeps_claims = False
         if waited > DAY and self._record.requests == 1:
             cap = 0  # so that the request gives up
         elif self._terms.wait and self._record.requests == 1:  # others' jobs must end first
@@ -243,20 +239,20 @@ class OpenJob(abc.ABC):
     def _unreachable(self, error: ProviderError) -> ProviderError:
         """Never retryable, since to try again would be to pay for the requests twice."""
         if error.status == 404:
-            self._keeps_claims = False
+            self.keeps_claims = False
             return ProviderError(
                 f"The provider does not have {self}, or its results. It was collected by an "
                 "earlier resumption, or cancelled, or made with another key, or it is too old. "
                 "Resume the newest snapshot, with the key that made it.",
                 status=404,
             )
-        self._keeps_claims |= self._terms.is_saved
-        advice = " Resume the run to ask again." if self._keeps_claims else ""
+        self.keeps_claims |= self._terms.is_saved
+        advice = " Resume the run to ask again." if self.keeps_claims else ""
         return ProviderError(f"Could not ask after {self}: {error}{advice}", status=error.status)
 
     def _give_up_on(self) -> ProviderError:
         self.is_lost = True
-        self._keeps_claims = False
+        self.keeps_claims = False
         message = (
             f"It is not known whether {self} was created, with {self._record.requests} requests "
             f"for {self._record.model}. If the provider's console shows it, cancel it there. "
@@ -361,7 +357,7 @@ class OldJob(OpenJob):
         self._creation.in_doubt = record.remote_id is None
         self._asked = trio.Event()
         self._files = files_of(record, terms.account)
-        self._keeps_claims = True
+        self.keeps_claims = True
         if not self._claims:
             self._drop()
 
@@ -382,7 +378,7 @@ class OldJob(OpenJob):
 
     def _decide(self, error: Exception | None) -> None:
         if error is None:
-            self._keeps_claims = False
+            self.keeps_claims = False
         super()._decide(error)
 
     async def _identify(self) -> None:
@@ -394,7 +390,7 @@ class OldJob(OpenJob):
             raise self._unreachable(error) from error
         if id is None:
             self._creation.in_doubt = False
-            self._keeps_claims = False
+            self.keeps_claims = False
             raise SendAgain
         await self._save()
 

@@ -6,18 +6,16 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import trio
 
 from trio_agents import Context
-from trio_agents._services.sources import Source
 from trio_agents._values.errors import CompositionError
 from trio_agents._values.files import File, kind_of
-from trio_agents._values.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from trio_agents._values.requests import (
     CaughtCall,
     Delta,
@@ -29,11 +27,9 @@ from trio_agents._values.requests import (
     origin,
 )
 from trio_agents._values.usage import Usage
-from trio_agents.models._shared import encoding
+from trio_agents._values.wording import transcribe
+from trio_agents.models._shared.attachments import files_in, size_of
 from trio_agents.models._shared.base import HTTPModel, Innards
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelPrice
 
 # Our names for providers, where genai-prices has another.
 _PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google", "vertex": "google", "bedrock": "aws"}
@@ -115,7 +111,7 @@ class PriceList:
         return attrs.evolve(usage, cost=cost, unpriced_requests=int(cost is None))
 
     def cost(self, model: Model, usage: Usage, reply: Reply | None = None) -> Decimal | None:
-        import genai_prices
+        import genai_prices.types
 
         candidates = _candidates(model, reply)
         names = [origin(model), model.name]
@@ -140,7 +136,7 @@ class PriceList:
                 **extras,
             )
             if rates is not None:
-                cost = _model_price(rates).calc_price(counts)["total_price"]
+                cost = genai_prices.types.ModelPrice(**rates).calc_price(counts)["total_price"]
                 return cost * _BATCH_SHARE if batch else cost
             for provider, name in candidates:
                 with contextlib.suppress(LookupError):  # no such provider, or model
@@ -212,12 +208,6 @@ def _find_provider(name: str, url: str) -> str:
     return id
 
 
-def _model_price(rates: Mapping[str, Decimal]) -> ModelPrice:
-    from genai_prices.types import ModelPrice
-
-    return ModelPrice(**rates)
-
-
 def checked_rates(name: str, given: object) -> dict[str, Decimal]:
     what = f"Prices(overrides=) for {name!r}"
     if not isinstance(given, Mapping) or not {"input_mtok", "output_mtok"} <= given.keys():
@@ -262,48 +252,25 @@ def _no_counts(model: Model) -> str:
     )
 
 
-def estimate(request: Request, sources: Iterable[Source], *, media: bool = True) -> int:
+def estimate(request: Request, sources: Iterable[File], *, media: bool = True) -> int:
     """A guess at the input tokens of ``request``, which errs on the high side.
 
     For text it is not out by half. For ``media`` it may be a hundredfold, as for a scan.
     """
-    tokens = _text_tokens(f"{request.instructions}{request.tools}{request.output}")
-    for source in sources:
-        size = None if source.content is None else source.content.size
-        tokens += _file_tokens(source.file, size, media)
-    for part in _parts(request.continuation.messages):
-        if isinstance(part, File):
-            tokens += _file_tokens(part, None if part.data is None else len(part.data), media)
-        else:
-            tokens += _text_tokens(part)
-    return tokens
+    messages = request.continuation.messages
+    text = f"{request.instructions}{request.tools}{request.output}"
+    text += "".join(map(transcribe, messages))  # which has the text files in it
+    files = [*sources, *(file for file in files_in(messages) if file.text is None)]
+    if not media:
+        files = [file for file in files if size_of(file) and file.media_type.startswith("text/")]
+    return len(text.encode(errors="replace")) // _TEXT_BYTES + sum(map(_file_tokens, files))
 
 
-def _parts(messages: Iterable[Message]) -> Iterator[str | File]:
-    for message in messages:
-        match message:
-            case UserMessage():
-                yield from encoding.content(message.parts)
-            case ToolMessage():
-                for result in message.results:
-                    yield from encoding.content(result.parts)
-            case AssistantMessage():
-                yield f"{message.text}{message.tool_calls}"
-            case _:
-                yield message.text
-
-
-def _text_tokens(text: str) -> int:
-    return len(text.encode(errors="replace")) // _TEXT_BYTES
-
-
-def _file_tokens(file: File, size: int | None, media: bool) -> int:
-    kind = kind_of(file.media_type)
-    if not media and (size is None or not file.media_type.startswith("text/")):
-        return 0
+def _file_tokens(file: File) -> int:
+    kind, size = kind_of(file.media_type), size_of(file)
     if kind == "image":
         return _IMAGE_TOKENS
-    if size is None:
+    if file.url is not None and not size:
         return _URL_TOKENS
     if kind == "other":
         return size // _TEXT_BYTES

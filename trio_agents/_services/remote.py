@@ -7,7 +7,7 @@ import math
 import secrets
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import attrs
 import trio
@@ -25,18 +25,20 @@ from trio_agents.models._shared.base import HTTPModel, Innards
 from trio_agents.models._shared.services import Account, Content, Remote, Unidentifiable
 
 T = TypeVar("T")
+Find: TypeAlias = Callable[[str], Awaitable[T | None]]
+"""Looks at the provider for what bears a tag."""
 
 _GRACE = 2.0
 # With these, a server says that it did not take the request on. A 500, or a gateway's 502 or 504,
 # can come after the work is done.
 _TURNED_AWAY = (501, 503, 529)
 
-# By the vendor whose protocol a model speaks: the vendors that have its services, and those.
-_ACCOUNTS: dict[str, tuple[tuple[str, ...], type[Account]]] = {
-    "openai": (("openai", "openai-chat"), OpenAIAccount),
-    "openai-chat": (("openai", "openai-chat"), OpenAIAccount),
-    "anthropic": (("anthropic",), AnthropicAccount),
-    "gemini": (("gemini",), GeminiAccount),
+# The vendors that have these services.
+_ACCOUNTS: dict[str, type[Account]] = {
+    "openai": OpenAIAccount,
+    "openai-chat": OpenAIAccount,
+    "anthropic": AnthropicAccount,
+    "gemini": GeminiAccount,
 }
 # By provider and id. A run may be resumed inside the very block that still uses its uploads.
 _KNOWN: trio.lowlevel.RunVar[weakref.WeakValueDictionary[tuple[str, str], RemoteFile]]
@@ -48,10 +50,9 @@ def account_of(model: Model) -> Account | None:
     if not isinstance(model, HTTPModel):
         return None
     innards = Innards(model)
-    vendors, kind = _ACCOUNTS[innards.home]
-    account = kind(model)
+    account = _ACCOUNTS[innards.home](model)
     if innards.endpoint.vendor is not None:
-        return account if innards.endpoint.vendor in vendors else None
+        return account if _ACCOUNTS.get(innards.endpoint.vendor) is type(account) else None
     # An unknown server is taken for a gateway to the vendor. But many servers copy Chat
     # Completions and nothing else, so one of those that has a name of its own is not.
     return None if isinstance(model, OpenAIChat) and account.is_named else account
@@ -79,11 +80,7 @@ class Creation(Generic[T]):
     """Whether it may exist, though we have not heard so."""
 
     async def attempt(
-        self,
-        account: Account,
-        make: Callable[[], Awaitable[T]],
-        find: Callable[[str], Awaitable[T | None]],
-        grace: float,
+        self, account: Account, make: Callable[[], Awaitable[T]], find: Find[T], grace: float
     ) -> T:
         """Make it, once. If the reply is lost, look for it.
 
@@ -106,9 +103,7 @@ class Creation(Generic[T]):
         assert self.made is not None
         return self.made
 
-    async def resolve(
-        self, account: Account, find: Callable[[str], Awaitable[T | None]]
-    ) -> T | None:
+    async def resolve(self, account: Account, find: Find[T]) -> T | None:
         """What was made, if anything. Raises `ProviderError` or `Unidentifiable` if unknown."""
         if self.made is None and self.in_doubt:
             self.made = await account.perform(find, self.tag)
@@ -247,9 +242,8 @@ class RemoteFile:
     def __str__(self) -> str:
         made = self._creation.made
         name = f"tagged {self._creation.tag}" if made is None else made.id
-        return (
-            f"the {'cache' if self.is_cache else 'upload'} {name} at {self.account.model.provider}"
-        )
+        kind = "cache" if self.is_cache else "upload"
+        return f"the {kind} {name} at {self.account.model.provider}"
 
 
 async def release_all(files: Iterable[RemoteFile], holder: Hashable) -> None:

@@ -13,6 +13,7 @@ from decimal import Decimal
 import attrs
 
 from trio_agents import Context, Middleware, Snapshot
+from trio_agents._extras import needs_extra
 from trio_agents._services import jobs
 from trio_agents._services.batch import BatchBlock, Delivery
 from trio_agents._services.prices import PriceList, checked_rates
@@ -87,12 +88,9 @@ class Prices(Middleware):
     def __init__(
         self, overrides: Mapping[str, Mapping[str, Decimal | float | str]] | None = None
     ) -> None:
-        if importlib.util.find_spec("genai_prices") is None:
-            raise ModuleNotFoundError(
-                "Prices needs 'genai_prices', which is not installed. "
-                'Install the extra: pip install "trio-agents[prices]"',
-                name="genai_prices",
-            )
+        with needs_extra("prices", "Prices"):
+            if importlib.util.find_spec("genai_prices") is None:  # it is slow to import
+                raise ModuleNotFoundError(name="genai_prices")
         if not isinstance(overrides, Mapping | None):
             raise CompositionError(
                 f"Prices(overrides=) takes a dict by model name; got {type(overrides).__name__}."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from urllib.parse import urlencode
 
 from trio_agents.models._shared import failures, services
 from trio_agents.models._shared.services import (
@@ -19,49 +18,31 @@ from trio_agents.models._shared.services import (
 )
 from trio_agents.models._shared.shapes import JSON
 
-_JOBS = "/v1/messages/batches"
 _SHORT_TTL = 300
 
 
 class AnthropicAccount(Account):
+    FILES = "/v1/files"
+    JOBS = "/v1/messages/batches"
+    AFTER = "after_id"
     UPLOAD_BYTES = 500 * 2**20
     UPLOAD_SECONDS = (HOUR, 90 * DAY)
     MAX_REQUESTS = 100_000
     MAX_BYTES = 255_000_000  # 256 MB, less the commas between the requests
 
-    def path_of(self, id: str) -> str:
-        return f"/v1/files/{checked_id(id)}"
-
     async def upload(self, content: Content, tag: str, lifetime: int) -> Remote:
         form = services.form(content, tag, {"expires_in_seconds": lifetime})
-        return Remote(checked_id((await self.create("/v1/files", form))["id"]))
-
-    async def find_upload(self, tag: str) -> Remote | None:
-        cursor: dict[str, str] = {}
-        for _ in range(services.MAX_PAGES):
-            query = urlencode({"limit": "100"} | cursor)
-            page = await self.call("GET", f"/v1/files?{query}")
-            for file in page["data"]:
-                if tag in file["filename"]:
-                    return Remote(checked_id(file["id"]))
-            # The way to the next page differs between versions of the API.
-            if page.get("next_page"):
-                cursor = {"page": page["next_page"]}
-            elif page.get("has_more"):
-                cursor = {"after_id": page["last_id"]}
-            else:
-                break
-        return None
+        return Remote(checked_id((await self.create(self.FILES, form))["id"]))
 
     def line(self, number: int, body: bytes) -> bytes:
         return b'{"custom_id":"%d","params":%b}' % (number, body)
 
     async def create_job(self, lines: Sequence[bytes], file: str | None, tag: str) -> str:
-        job = await self.create(_JOBS, services.json_array(b'{"requests":', lines, b"}"))
+        job = await self.create(self.JOBS, services.json_array(b'{"requests":', lines, b"}"))
         return checked_id(job["id"])
 
     async def poll(self, id: str) -> JobState:
-        job = await self.call("GET", f"{_JOBS}/{checked_id(id)}")
+        job = await self.call("GET", self.path_of_job(id))
         if job["processing_status"] != "ended":
             return JobState("running")
         if job.get("cancel_initiated_at"):
@@ -72,14 +53,8 @@ class AnthropicAccount(Account):
 
     async def results(self, id: str, state: JobState, put: Put) -> None:
         # Not the job's own `results_url`, which would take the key past a gateway.
-        path = f"{_JOBS}/{checked_id(id)}/results"
+        path = f"{self.path_of_job(id)}/results"
         await self.each_line(path, lambda line: put(line["custom_id"], _outcome(line["result"])))
-
-    async def cancel(self, id: str) -> None:
-        await self.call("POST", f"{_JOBS}/{checked_id(id)}/cancel")
-
-    async def discard(self, id: str, state: JobState) -> None:
-        await self.unless_missing("DELETE", f"{_JOBS}/{checked_id(id)}")
 
 
 def _outcome(result: JSON) -> Outcome:
@@ -91,9 +66,7 @@ def _outcome(result: JSON) -> Outcome:
             return services.not_run("expired")
         case "canceled":
             return services.not_run("cancelled")
-    error = failures.from_body(result["error"])
-    error.request_id = result["error"].get("request_id")
-    return error
+    return failures.from_body(result["error"])
 
 
 def mark(body: JSON, files: int, key: str, ttl: float) -> JSON:

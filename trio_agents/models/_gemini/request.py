@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 import attrs
 
-from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import CompositionError, ContextOverflow
 from trio_agents._values.files import File
 from trio_agents._values.messages import (
     AssistantMessage,
     Message,
     Opaque,
-    SystemMessage,
     Text,
     Thinking,
     ToolCall,
@@ -37,7 +35,7 @@ _HOSTED = {
     "web_fetch": "urlContext",
     "code_execution": "codeExecution",
 }
-_CACHED = ("systemInstruction", "tools", "toolConfig")  # a cache holds these, in a request's place
+CACHED = ("systemInstruction", "tools", "toolConfig")  # a cache holds these, in a request's place
 _REQUEST_BYTES = 10_000_000  # of texts to embed: well within the 20 MB of any request
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _UNSIGNED = "skip_thought_signature_validator"  # Google's word for another model's call
@@ -93,14 +91,6 @@ class Gemini(HTTPModel):
 
         return embedding.Embedder(f"{path}:batchEmbedContents", 100, _REQUEST_BYTES, encode, decode)
 
-    def _cache_body(self, request: Request, files: Iterable[File]) -> JSON:
-        """What a cache must hold to stand for ``files`` ahead of ``request``."""
-        system = [m for m in request.continuation.messages if isinstance(m, SystemMessage)]
-        opening = Continuation([*system, UserMessage(files)])
-        body = self._whole_body(attrs.evolve(request, continuation=opening, rewrite=None))
-        kept = {key: value for key, value in body.items() if key in ("contents", *_CACHED)}
-        return {"model": self._resource} | kept
-
     def _best_way(self, request: Request, schema: schemas.Schema) -> schemas.Way:
         settings = request.settings
         has_tools = request.tools or settings.hosted or "tools" in settings.extra
@@ -136,7 +126,7 @@ class Gemini(HTTPModel):
         )
         body = encoding.with_extra(body, settings.extra)
         if body.get("cachedContent"):
-            return without(body, *_CACHED)
+            return without(body, *CACHED)
         return body
 
     def _thinking(self, settings: Settings) -> JSON | None:

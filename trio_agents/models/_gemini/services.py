@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 from urllib.parse import urlencode
 
+import attrs
 import trio
 
-from trio_agents._convert import jsontext
 from trio_agents._http.server import RequestOptions, Response
+from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import ProviderError
 from trio_agents._values.files import File
+from trio_agents._values.messages import SystemMessage, UserMessage
 from trio_agents._values.requests import Request
-from trio_agents.models._gemini.request import Gemini
+from trio_agents.models._gemini.request import CACHED, Gemini
 from trio_agents.models._shared import encoding, failures, schemas, services
 from trio_agents.models._shared.services import (
     DAY,
@@ -26,13 +27,12 @@ from trio_agents.models._shared.services import (
     Remote,
     checked_id,
 )
-from trio_agents.models._shared.shapes import JSON, without
+from trio_agents.models._shared.shapes import JSON, present, without
 
 _CACHES = "cachedContents/"
 _JOBS = "batches/"
 _FIRST_WAIT = 0.1
 _LONGEST_WAIT = 5.0
-_MAX_VALUES = 10_000_000
 _SAME_IN_OPENAPI = ("description", "required", "minimum", "maximum", "minItems", "maxItems")
 _MAX_SCHEMAS = 2000
 _ENDINGS: dict[str, Phase] = {
@@ -58,6 +58,9 @@ class GeminiAccount(Account):
 
     def path_of(self, id: str) -> str:
         return _path(id, _CACHES if id.startswith(_CACHES) else "files/")
+
+    def path_of_job(self, id: str) -> str:
+        return _path(id, _JOBS)
 
     async def upload(self, content: Content, tag: str, lifetime: int) -> Remote:
         async def read_address(response: Response) -> str:
@@ -93,16 +96,20 @@ class GeminiAccount(Account):
         return None if file is None else _file(file)
 
     def cache_body(self, request: Request, files: list[File]) -> JSON:
-        return self.model._cache_body(request, files)
+        """What a cache must hold to stand for ``files`` ahead of ``request``."""
+        system = [m for m in request.continuation.messages if isinstance(m, SystemMessage)]
+        opening = Continuation([*system, UserMessage(files)])
+        body = self.model._whole_body(attrs.evolve(request, continuation=opening, rewrite=None))
+        kept = {key: value for key, value in body.items() if key in ("contents", *CACHED)}
+        return {"model": self.model._resource} | kept
 
     async def cache(self, body: JSON, tag: str, lifetime: int) -> Remote:
-        cache = body | {"ttl": f"{lifetime}s", "displayName": tag}
-        return Remote(
-            checked_id((await self.create("/v1beta/cachedContents", cache))["name"], _CACHES)
-        )
+        body = body | {"ttl": f"{lifetime}s", "displayName": tag}
+        cache = await self.create("/v1beta/cachedContents", body)
+        return Remote(checked_id(cache["name"], _CACHES))
 
     async def find_cache(self, tag: str) -> Remote | None:
-        id = await self._search(_CACHES, "cachedContents", tag)
+        id = await self._find(_CACHES, tag)
         return None if id is None else Remote(id)
 
     def body(self, request: Request) -> bytes:
@@ -127,10 +134,10 @@ class GeminiAccount(Account):
         return checked_id(job["name"], _JOBS)
 
     async def find_job(self, tag: str) -> str | None:
-        return await self._search(_JOBS, "operations", tag)
+        return await self._find(_JOBS, tag)
 
     async def poll(self, id: str) -> JobState:
-        job = await self._get_large(_path(id, _JOBS))
+        job = await self.call("GET", self.path_of_job(id))
         state = job["metadata"].get("state", "").rpartition("_")[2]
         reason = (job.get("error") or {}).get("message", "")
         output = job.get("response") or job["metadata"].get("output") or {}
@@ -147,31 +154,17 @@ class GeminiAccount(Account):
             await self.each_line(f"/download{file}:download?alt=media", read)
 
     async def cancel(self, id: str) -> None:
-        await self.call("POST", f"{_path(id, _JOBS)}:cancel", {})
+        await self.call("POST", f"{self.path_of_job(id)}:cancel", {})
 
-    async def discard(self, id: str, state: JobState) -> None:
-        await self.unless_missing("DELETE", _path(id, _JOBS))
+    async def _find(self, prefix: str, tag: str) -> str | None:
+        path = f"/v1beta/{prefix.rstrip('/')}"
+        item = await self.search(path, lambda it: it.get("metadata", it).get("displayName") == tag)
+        return None if item is None else checked_id(item["name"], prefix)
 
-    async def _search(self, prefix: str, field: str, tag: str) -> str | None:
-        """Look through one of Gemini's lists for the item that bears ``tag``."""
-        query = {"pageSize": "100"}
-        for _ in range(services.MAX_PAGES):
-            page = await self._get_large(f"/v1beta/{prefix.rstrip('/')}?{urlencode(query)}")
-            for item in page.get(field, []):
-                if item.get("metadata", item).get("displayName") == tag:
-                    return checked_id(item["name"], prefix)
-            if not page.get("nextPageToken"):
-                break
-            query["pageToken"] = page["nextPageToken"]
-        return None
-
-    async def _get_large(self, path: str) -> Any:
-        """One JSON document, which may have the results of whole jobs in it."""
-
-        async def read(response: Response) -> Any:
-            return jsontext.loads(await response.read(), self.model.limits.json_depth, _MAX_VALUES)
-
-        return await self.exchange("GET", path, RequestOptions(), read)
+    async def page(self, path: str, cursor: JSON) -> tuple[list[JSON], JSON]:
+        page = await self.call("GET", f"{path}?{urlencode({'pageSize': 100} | cursor)}")
+        items = page.get("cachedContents") or page.get("operations", [])
+        return items, present(pageToken=page.get("nextPageToken") or None)
 
 
 def _path(id: str, prefix: str) -> str:

@@ -244,21 +244,18 @@ def _part(item: str | File, dialect: ServerDialect) -> JSON:
     if isinstance(item, str):
         return {"type": "text", "text": item}
     kind = attachments.checked_kind(item, "This provider", dialect.files)
+    if isinstance(item, attachments.Upload) and kind == "pdf":  # nothing else is uploaded for it
+        return {"type": "file", "file": {"file_id": item.url}}
     is_fetched = kind == "image" or (kind != "audio" and dialect.pdf != "file")
-    is_held = kind != "audio" and isinstance(item, attachments.Upload)
-    if item.url is not None and not (is_fetched or is_held):
+    if item.url is not None and not is_fetched:
         raise CompositionError(
             f"Chat Completions cannot take a file of type {item.media_type} by URL. "
             "Download it, and use File.from_bytes()."
         )
     if kind == "audio":
         return _audio(item)
-    if kind == "image" and isinstance(item, attachments.Upload):
-        raise CompositionError("Chat Completions cannot take an uploaded image. Send it inline.")
     if kind == "image":
         return {"type": "image_url", "image_url": {"url": attachments.url_of(item)}}
-    if isinstance(item, attachments.Upload):
-        return {"type": "file", "file": {"file_id": item.url}}
     if dialect.pdf == "document_url":
         url = attachments.url_of(item)
         return present(type="document_url", document_url=url, document_name=item.name)

@@ -157,18 +157,10 @@ class ChatDecoder(OpenAIDecoder):
     def _read_detail(self, piece: JSON) -> None:
         key = detail_key(piece)
         fields = without(piece, key)
-        last = self._details[-1].fields if self._details else None
-        if (
-            last is None
-            or "data" in piece
-            or any(last.get(k) != piece.get(k) for k in ("type", "index"))
-            or any(
-                last.get(k) and piece.get(k) not in (None, "", last[k]) for k in ("id", "signature")
-            )
-        ):
-            self._details.append(_Detail(fields))
+        if self._details and _continues(self._details[-1].fields, piece):
+            self._details[-1].fields |= {name: value for name, value in fields.items() if value}
         else:
-            last.update({name: value for name, value in fields.items() if value})
+            self._details.append(_Detail(fields))
         self._show("details", self._details[-1].text.add(string(piece.get(key))))
 
     def _read_call(self, piece: JSON) -> None:
@@ -184,9 +176,8 @@ class ChatDecoder(OpenAIDecoder):
         last_id, _, last_piece = self._open.get(index, (None, None, ""))
         piece_text = fragment if isinstance(fragment, str) else "}" if fragment else ""
         self._open[index] = self._open[None] = id or last_id, call, piece_text.strip() or last_piece
-        call.native |= {
-            k: v for k, v in without(piece, "index", "id", "type", "function").items() if v
-        }
+        others = without(piece, "index", "id", "type", "function")
+        call.native |= {key: value for key, value in others.items() if value}
         self._add_arguments(call, fragment)
 
     def _continued(
@@ -228,6 +219,14 @@ class ChatDecoder(OpenAIDecoder):
 
     def _citations(self, parts: list[Part]) -> Iterator[Citation]:
         return cited(self._annotations, 0)
+
+
+def _continues(detail: JSON, piece: JSON) -> bool:
+    """Whether ``piece`` is more of ``detail``. One that is encrypted, as ``data``, comes whole."""
+    if "data" in piece or any(detail.get(key) != piece.get(key) for key in ("type", "index")):
+        return False
+    known = [key for key in ("id", "signature") if detail.get(key)]
+    return all(piece.get(key) in (None, "", detail[key]) for key in known)
 
 
 def _is_json(text: str) -> bool:

@@ -254,15 +254,13 @@ def _part(item: str | File) -> JSON:
         return {"type": "input_text", "text": item}
     kind = attachments.checked_kind(item, "The Responses API", ("image", "pdf", "office", "other"))
     if isinstance(item, attachments.Upload):
-        if kind == "image":
-            return {"type": "input_image", "file_id": item.url, "detail": "auto"}
-        return {"type": "input_file", "file_id": item.url}
+        source = {"file_id": item.url}
+    elif kind == "image":
+        source = {"image_url": attachments.url_of(item)}
+    elif item.url is not None:
+        source = {"file_url": item.url}
+    else:
+        source = {"filename": attachments.filename(item), "file_data": attachments.url_of(item)}
     if kind == "image":
-        return {"type": "input_image", "image_url": attachments.url_of(item), "detail": "auto"}
-    if item.url is not None:
-        return {"type": "input_file", "file_url": item.url}
-    return {
-        "type": "input_file",
-        "filename": attachments.filename(item),
-        "file_data": attachments.url_of(item),
-    }
+        return {"type": "input_image", **source, "detail": "auto"}
+    return {"type": "input_file", **source}

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from urllib.parse import urlencode
+from collections.abc import Sequence
+from typing import get_args
 
 from trio_agents.models._shared import failures, services
 from trio_agents.models._shared.families import FILE_BYTES, family_of
@@ -28,23 +28,16 @@ from trio_agents.models._shared.shapes import JSON
 
 _TAG = "trio_agents"
 _RESULTS_LIFETIME = 30 * DAY  # the longest, since a paused run may come back late
-_ENDINGS: dict[str, Phase] = {
-    "completed": "completed",
-    "failed": "failed",
-    "expired": "expired",
-    "cancelled": "cancelled",
-}
 _NOT_RUN: dict[str, Phase] = {"batch_expired": "expired", "batch_cancelled": "cancelled"}
 
 
 class OpenAIAccount(Account):
+    FILES = "/files"
+    JOBS = "/batches"
     UPLOAD_BYTES = FILE_BYTES  # it would store 512 MiB, which no model could then read
     UPLOAD_SECONDS = (HOUR, 30 * DAY)
     MAX_REQUESTS = 50_000
     MAX_BYTES = 200_000_000
-
-    def path_of(self, id: str) -> str:
-        return f"/files/{checked_id(id)}"
 
     async def upload(self, content: Content, tag: str, lifetime: int) -> Remote:
         fields = {
@@ -52,12 +45,8 @@ class OpenAIAccount(Account):
             "expires_after[anchor]": "created_at",
             "expires_after[seconds]": lifetime,
         }
-        file = await self.create("/files", services.form(content, tag, fields))
+        file = await self.create(self.FILES, services.form(content, tag, fields))
         return Remote(checked_id(file["id"]))
-
-    async def find_upload(self, tag: str) -> Remote | None:
-        id = await self._search("/files", lambda file: tag in file["filename"])
-        return None if id is None else Remote(id)
 
     def line(self, number: int, body: bytes) -> bytes:
         form = b'{"custom_id":"%d","method":"POST","url":"/v1%b","body":%b}\n'
@@ -74,47 +63,31 @@ class OpenAIAccount(Account):
             "metadata": {_TAG: tag},
             "output_expires_after": {"anchor": "created_at", "seconds": _RESULTS_LIFETIME},
         }
-        return checked_id((await self.create("/batches", job))["id"])
+        return checked_id((await self.create(self.JOBS, job))["id"])
 
     async def find_job(self, tag: str) -> str | None:
-        return await self._search(
-            "/batches", lambda job: (job.get("metadata") or {}).get(_TAG) == tag
-        )
+        job = await self.search(self.JOBS, lambda job: (job.get("metadata") or {}).get(_TAG) == tag)
+        return None if job is None else checked_id(job["id"])
 
     async def poll(self, id: str) -> JobState:
-        job = await self.call("GET", f"/batches/{checked_id(id)}")
+        job = await self.call("GET", self.path_of_job(id))
         errors = (job.get("errors") or {}).get("data") or []
         reason = " ".join(str(error.get("message")) for error in errors[:3])
         cap = None
         if any(error.get("code") == "token_limit_exceeded" for error in errors):
             stated = re.search(r"Limit: (\d[\d,]{0,20})", reason)
             cap = float(stated[1].replace(",", "")) if stated else math.inf
-        return JobState(_ENDINGS.get(job["status"], "running"), reason, job, cap)
+        phase: Phase = job["status"] if job["status"] in get_args(Phase) else "running"
+        return JobState(phase, reason, job, cap)
 
     async def results(self, id: str, state: JobState, put: Put) -> None:
         for file in _result_files(state):
             path = f"{self.path_of(file)}/content"
             await self.each_line(path, lambda line: put(line["custom_id"], _outcome(line)))
 
-    async def cancel(self, id: str) -> None:
-        await self.call("POST", f"/batches/{checked_id(id)}/cancel")
-
     async def discard(self, id: str, state: JobState) -> None:
         for file in _result_files(state):
             await self.delete(file)
-
-    async def _search(self, path: str, is_ours: Callable[[JSON], bool]) -> str | None:
-        """Look through one of OpenAI's lists, which have the newest first."""
-        query = {"limit": "100"}
-        for _ in range(services.MAX_PAGES):
-            page = await self.call("GET", f"{path}?{urlencode(query)}")
-            for item in page["data"]:
-                if is_ours(item):
-                    return checked_id(item["id"])
-            if not page.get("has_more"):
-                break
-            query["after"] = page["data"][-1]["id"]
-        return None
 
 
 def _outcome(result: JSON) -> Outcome:
@@ -128,7 +101,7 @@ def _outcome(result: JSON) -> Outcome:
     if response["status_code"] < 300:
         return body
     error = failures.from_body(body, response["status_code"])
-    error.request_id = response.get("request_id") or None
+    error.request_id = failures.plain_id([response.get("request_id")])
     return error
 
 

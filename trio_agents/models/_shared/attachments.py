@@ -33,7 +33,7 @@ class Upload(File):
 
 def upload_of(file: File, reference: str) -> Upload:
     fields = attrs.asdict(file, recurse=False)
-    fields.update(data=None, url=reference, size=_size_of(file))
+    fields.update(data=None, url=reference, size=size_of(file))
     return Upload(**fields)
 
 
@@ -45,17 +45,21 @@ def uploads_in(messages: Iterable[Message]) -> Iterator[Upload]:
         yield from (part for part in message.parts if isinstance(part, Upload))
 
 
-def _size_of(file: File) -> int:
+def size_of(file: File) -> int:
+    """Its bytes, as far as we know them: a URL has none."""
     return file.size if isinstance(file, Upload) else len(file.data or b"")
 
 
-def document_sizes(messages: Iterable[Message]) -> Iterator[int]:
-    """The bytes in each PDF or office file, as far as we know them."""
+def files_in(messages: Iterable[Message]) -> Iterator[File]:
     for message in messages:
         for holder in message.results if isinstance(message, ToolMessage) else [message]:
             for part in getattr(holder, "parts", ()):
-                if isinstance(part, File) and kind_of(part.media_type) in ("pdf", "office"):
-                    yield _size_of(part)
+                if isinstance(part, File):
+                    yield part
+
+
+def document_sizes(messages: Iterable[Message]) -> list[int]:
+    return [size_of(f) for f in files_in(messages) if kind_of(f.media_type) in ("pdf", "office")]
 
 
 def check_size(size: int, limit: float, model: str) -> None:

@@ -8,7 +8,6 @@ import copy
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import NoneType
 from typing import Any, ClassVar, cast
@@ -18,7 +17,7 @@ import httpx2
 import trio
 
 from trio_agents._http.secrets import secrets_of, shown_url
-from trio_agents._http.server import Limits, RequestOptions
+from trio_agents._http.server import Limits, RequestOptions, checked_headers
 from trio_agents._values.checks import refuse_under_override, seconds, whole_number
 from trio_agents._values.continuation import Continuation, check_provider
 from trio_agents._values.errors import CompositionError, ContinuationError, ProviderError
@@ -28,6 +27,7 @@ from trio_agents._values.requests import (
     MAX_RETRY_AFTER,
     CaughtCall,
     Delta,
+    Emit,
     Reply,
     Request,
     Settings,
@@ -43,7 +43,6 @@ from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, without
 from trio_agents.models._shared.think_tags import ThinkTags
 from trio_agents.models._shared.vendors import Endpoint, Key, KeySource
 
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:([!-~]+([ \t]+[!-~]+)*)?", re.ASCII)
 _KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 _MAX_REFUSED = 1024
 _FEWEST_TOKENS = 16  # that OpenAI lets a reply be limited to
@@ -92,9 +91,7 @@ class HTTPModel(abc.ABC):
             if not isinstance(value, cast(type, kind)):
                 found = type(value).__name__
                 raise CompositionError(f"{cls}({option}=) takes {wanted}; got {found}.")
-        for name, value in self._headers.items():
-            if not (isinstance(value, str) and _HEADER.fullmatch(f"{name}:{value}")):
-                raise CompositionError(f"The header {name!r} must be one line of ASCII text.")
+        checked_headers(self._headers)
         endpoint = vendors.locate(
             vendors.VENDORS[self._VENDOR], self.name, self.base_url, self._provider
         )
@@ -151,7 +148,7 @@ class HTTPModel(abc.ABC):
     def _protocol_headers(self, key: Key, request: Request | None) -> dict[str, str]:
         """Those for a reply to ``request``, or with ``None`` for any other call."""
 
-    async def respond(self, request: Request, emit: Callable[[Delta], Awaitable[None]]) -> Reply:
+    async def respond(self, request: Request, emit: Emit) -> Reply:
         """Make one attempt. However it ends, its connection is then closed, or idle and clean.
 
         If the server turns the request down for something that it can do without, such as its
@@ -187,9 +184,7 @@ class HTTPModel(abc.ABC):
         left_out.append(culprit)
         return True
 
-    async def _stream(
-        self, request: Request, decoder: Decoder, emit: Callable[[Delta], Awaitable[None]]
-    ) -> Reply:
+    async def _stream(self, request: Request, decoder: Decoder, emit: Emit) -> Reply:
         body = self._body(request)
         headers = await self._credentials(request)
         try:
@@ -200,7 +195,7 @@ class HTTPModel(abc.ABC):
             reply = decoder.reply(origin(self))
         except BaseException as error:
             if isinstance(error, ProviderError):
-                failures.add_request_id(error, post.headers or {})
+                failures.add_request_id(error, post.response.headers)
                 self._explain(error, headers)
             if isinstance(error, CaughtCall):
                 error.reply = decoder.reply_with(error)
@@ -373,7 +368,7 @@ class HTTPModel(abc.ABC):
     async def _credentials(self, request: Request | None = None) -> dict[str, str]:
         """The headers for one attempt, the key among them."""
         key = await vendors.find_key(self._api_key, self._endpoint, origin(self))
-        headers = {"user-agent": "trio-agents"} | self._protocol_headers(key, request)
+        headers = self._protocol_headers(key, request)
         for name, value in self._headers.items():
             name = name.lower()
             if name == "anthropic-beta" and name in headers:  # a list, which we add to
@@ -421,33 +416,18 @@ class HTTPModel(abc.ABC):
             error.request_id = failures.fit_to_show(error.request_id, secrets)
 
 
-@attrs.frozen(eq=False, repr=False)
 class Innards:
     """What the rest of the library may know of an `HTTPModel`, and its users need not."""
 
-    model: HTTPModel
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self.model._endpoint
-
-    @property
-    def url(self) -> httpx2.URL:
+    def __init__(self, model: HTTPModel) -> None:
+        self.model = model
+        self.endpoint = model._endpoint
+        self.url = model._url
         """Where it asks for a reply."""
-        return self.model._url
-
-    @property
-    def home(self) -> str:
+        self.home = model._VENDOR
         """The vendor whose protocol it speaks."""
-        return self.model._VENDOR
-
-    @property
-    def api_key(self) -> KeySource:
-        return self.model._api_key
-
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return self.model._headers
+        self.api_key = model._api_key
+        self.headers = model._headers
 
     def with_key(self, api_key: KeySource) -> HTTPModel:
         """A copy that differs in nothing else, and shares what the model has learnt."""

@@ -179,11 +179,9 @@ class Decoder(abc.ABC):
         try:
             return jsontext.loads(data, limits.json_depth, limits.json_values)
         except jsontext.TooDeep:
-            what = "JSON more than {} levels deep"
-            raise over_limit(what, "json_depth", limits.json_depth) from None
+            raise over_limit("json_depth", limits.json_depth) from None
         except jsontext.TooMany:
-            what = "JSON of over {:,} values"
-            raise over_limit(what, "json_values", limits.json_values) from None
+            raise over_limit("json_values", limits.json_values) from None
 
     @property
     def usage(self) -> Usage | None:

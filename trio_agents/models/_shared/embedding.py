@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from trio_agents._values.errors import CompositionError, ProviderError
+from trio_agents.models._shared.encoding import in_batches
 from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE
 
 
@@ -23,19 +24,8 @@ class Embedder:
     decode: Callable[[Any], Iterable[Iterable[float]]]
 
     def batches(self, texts: list[str]) -> Iterator[list[str]]:
-        """The texts in order, as many at a time as one request may hold."""
-        batch: list[str] = []
-        size = 0
-        for text in texts:
-            length = len(text.encode(errors="surrogatepass"))
-            if batch and (len(batch) == self.max_texts or size + length > self.max_bytes):
-                yield batch
-                batch = []
-                size = 0
-            batch.append(text)
-            size += length
-        if batch:
-            yield batch
+        sized = ((text, len(text.encode(errors="surrogatepass"))) for text in texts)
+        return in_batches(sized, self.max_texts, self.max_bytes)
 
     def vectors(self, answer: object, count: int) -> list[list[float]]:
         try:

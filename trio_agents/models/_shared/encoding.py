@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import msgspec
@@ -28,6 +28,8 @@ from trio_agents.models._shared.decoder import Part
 from trio_agents.models._shared.families import Efforts, Family, nearest
 from trio_agents.models._shared.names import CALL_ID, short_digest, wire_name
 from trio_agents.models._shared.shapes import JSON
+
+T = TypeVar("T")
 
 # What stands where a protocol needs words, and the conversation has none.
 NOTHING = "(empty)"
@@ -263,6 +265,21 @@ def deferral(request: Request, messages: list[Message], can_defer: bool) -> Defe
     }
     in_results = {tool.name for tools in found.values() for tool in tools}
     return Deferral([tool for tool in request.tools if tool.name not in in_results], search, found)
+
+
+def in_batches(sized: Iterable[tuple[T, int]], max_items: int, max_bytes: int) -> Iterator[list[T]]:
+    """The items in order, as many at a time as both limits allow, and always one at least."""
+    batch: list[T] = []
+    total = 0
+    for item, size in sized:
+        if batch and (len(batch) == max_items or total + size > max_bytes):
+            yield batch
+            batch = []
+            total = 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 def with_extra(body: JSON, extra: Mapping[str, Any]) -> JSON:

@@ -66,16 +66,22 @@ ADVICE = {
     405: "Check base_url.",
     413: "Send fewer or smaller files.",
 }
+_TOO_MUCH = {
+    "response_bytes": "more than {:,} bytes",
+    "event_bytes": "an event or a line of more than {:,} bytes",
+    "json_values": "JSON of over {:,} values",
+    "json_depth": "JSON more than {} levels deep",
+}
 NOT_THE_API = "Check base_url, and any proxy on the way."
 _MAX_QUOTE = 2000
 _CUT = "…"
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
-def over_limit(what: str, name: str, limit: float) -> ProviderError:
-    return ProviderError(
-        f"The server sent {what.format(limit)}. If that is right, raise Limits({name}=)."
-    )
+def over_limit(name: str, limit: float) -> ProviderError:
+    """The error for going past the one of a model's `Limits` that has this name."""
+    what = _TOO_MUCH[name].format(limit)
+    return ProviderError(f"The server sent {what}. If that is right, raise Limits({name}=).")
 
 
 def unsent(message: str) -> ProviderError:

@@ -22,14 +22,6 @@ from trio_agents.models._shared.decoder import Decoder
 logger = logging.getLogger("trio_agents.models")
 
 _USED_ON_ASYNCIO = ("no running event loop", "Event loop is closed")
-_TOO_MUCH = {
-    "response_bytes": "more than {:,} bytes",
-    "event_bytes": "an event or a line of more than {:,} bytes",
-    "json_values": "JSON of over {:,} values",
-    "json_depth": "JSON more than {} levels deep",
-}
-
-
 _EVENTS_PER_CHECKPOINT = 64
 _EVENTS_PER_LOOK = 8
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
@@ -42,15 +34,12 @@ class Provider(Server):
 
     redirects = 0
 
-    def sending(self) -> contextlib.AbstractContextManager[object]:
-        return super().sending() if self.client is None else self._sending_by_client()
-
     @contextlib.contextmanager
-    def _sending_by_client(self) -> Iterator[None]:
+    def sending(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if not any(sign in str(error) for sign in _USED_ON_ASYNCIO):
+            if self.client is None or not any(sign in str(error) for sign in _USED_ON_ASYNCIO):
                 raise
             raise CompositionError(
                 "The http_client= has been used on asyncio, but flows run on Trio. Give the model "
@@ -88,7 +77,7 @@ class Provider(Server):
         return failures.from_response(response.status, response.headers, body)
 
     def over_limit(self, name: str, limit: int) -> ProviderError:
-        return failures.over_limit(_TOO_MUCH[name], name, limit)
+        return failures.over_limit(name, limit)
 
 
 def _lost(response: Response, cause: str, advice: str) -> ProviderError:
@@ -113,40 +102,30 @@ class Post:
         self._limits = server.limits
         self._decoder = decoder
         self._emit = emit
-        self._response = Response(server, url)
+        self.response = Response(server, url)
         self._splitter = EventSplitter(server.limits.event_bytes)
         self._size = 0
         self._count = 0
 
-    @property
-    def headers(self) -> httpx2.Headers | None:
-        """Those of the response, once there is one."""
-        return self._response.headers if self._response.status else None
-
     @trio.lowlevel.enable_ki_protection
     async def run(self, body: bytes) -> None:
         """Return once the decoder has its proof of completion, or raise `ProviderError`."""
-        server = self._response.server
+        headers = {**_STREAM_HEADERS, **self.response.server.headers}
+        options = RequestOptions(headers=headers, body=body, reuse="resend")
         try:
-            headers = _STREAM_HEADERS | dict(server.headers)
-            await self._response.request(
-                "POST", RequestOptions(headers=headers, body=body, reuse="resend")
-            )
+            await self.response.request("POST", options)
             await self._read_events()
         except EventTooLarge:
-            limit = self._limits.event_bytes
-            raise failures.over_limit(
-                "an event of more than {:,} bytes", "event_bytes", limit
-            ) from None
+            raise failures.over_limit("event_bytes", self._limits.event_bytes) from None
         except ProviderError as error:
-            self._response.make_safe(error)
+            self.response.make_safe(error)
             raise
         finally:
-            await self._response.aclose()
+            await self.response.aclose()
 
     @trio.lowlevel.disable_ki_protection
     async def _read_events(self) -> None:
-        response = self._response
+        response = self.response
         decoder = self._decoder
         chunk = await self._read_start()
         if chunk.startswith(_JSON_STARTS) and decoder.feed_whole(chunk):
@@ -189,36 +168,25 @@ class Post:
             if decoder.ended:
                 return False
         if progressed:  # after emitting, so that a slow reader does not count
-            self._response.note_progress()
+            self.response.note_progress()
         return True
 
     def _bounded(self, size: int) -> int:
         if size > self._limits.response_bytes:
-            raise self._response.server.over_limit("response_bytes", self._limits.response_bytes)
+            raise failures.over_limit("response_bytes", self._limits.response_bytes)
         return size
 
     async def _read_start(self) -> bytes:
         """The first chunk that is not blank. If it starts JSON and not events, the whole body."""
         size = 0
-        start = b""
-        while not start:
-            chunk = await self._response.receive()
-            if not chunk:
-                return b""
+        start = bytearray()
+        while chunk := await self.response.receive():
             size = self._bounded(size + len(chunk))
-            start = chunk.lstrip(_BLANK)
-        if start.startswith(_JSON_STARTS):  # some servers ignore the request to stream
-            start = await self._read_whole(start)
-        if self._response.log is not None:
-            self._response.log.reply(start)
-        return start
-
-    async def _read_whole(self, start: bytes) -> bytes:
-        body = bytearray()
-        chunk = start
-        while chunk:
-            body += chunk
-            if self._bounded(len(body)) > self._limits.event_bytes:
+            start += chunk if start else chunk.lstrip(_BLANK)
+            if start and not start.startswith(_JSON_STARTS):
+                break
+            if len(start) > self._limits.event_bytes:  # some servers ignore the request to stream
                 raise EventTooLarge
-            chunk = await self._response.receive()
-        return bytes(body)
+        if self.response.log is not None:
+            self.response.log.reply(start)
+        return bytes(start)

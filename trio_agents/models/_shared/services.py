@@ -1,7 +1,8 @@
 """An account at a provider: its uploads, caches and batch jobs.
 
 Each vendor's ``services`` module has a subclass of `Account`, whose methods are its operations.
-They take answers apart without looking first, so call them through `Account.perform`.
+Where two of the three vendors agree, that is the default. They take answers apart without looking
+first, so call them through `Account.perform`.
 
 No vendor's create is idempotent. So whatever we make carries a *tag*, a random name that we chose
 beforehand, by which it can be looked for if the reply is lost.
@@ -17,6 +18,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, TypeVarTuple
+from urllib.parse import urlencode
 
 import attrs
 import httpx2
@@ -39,7 +41,7 @@ T = TypeVar("T")
 HOUR = 3600
 DAY = 24 * HOUR
 
-MAX_PAGES = 10
+_MAX_PAGES = 10
 """How far a search reads in a list. What we made a moment ago is on its first page."""
 
 _CHUNK = 2**20
@@ -159,11 +161,17 @@ def not_run(phase: Phase, reason: str = "") -> ProviderError:
 
 Put: TypeAlias = Callable[[str, Outcome], None]
 """Is given each request's number, as text, and its outcome."""
+Read: TypeAlias = Callable[[Response], Awaitable[Any]]
 
 
 class Account(abc.ABC):
     """A model's key at its provider."""
 
+    FILES: ClassVar[str]
+    JOBS: ClassVar[str]
+    """Where its lists of those are."""
+    AFTER: ClassVar[str] = "after"
+    """The parameter that asks for the items after a given one."""
     UPLOAD_BYTES: ClassVar[int]
     UPLOAD_SECONDS: ClassVar[tuple[int, int]]
     """The shortest and the longest that an upload can be asked to last."""
@@ -196,15 +204,16 @@ class Account(abc.ABC):
 
     # Uploads
 
-    @abc.abstractmethod
     def path_of(self, id: str) -> str:
         """Where an upload or a cache is."""
+        return f"{self.FILES}/{checked_id(id)}"
 
     @abc.abstractmethod
     async def upload(self, content: Content, tag: str, lifetime: int) -> Remote: ...
 
-    @abc.abstractmethod
-    async def find_upload(self, tag: str) -> Remote | None: ...
+    async def find_upload(self, tag: str) -> Remote | None:
+        file = await self.search(self.FILES, lambda file: tag in file["filename"])
+        return None if file is None else Remote(checked_id(file["id"]))
 
     async def ready(self, remote: Remote) -> Remote:
         """Wait until a request can use an upload."""
@@ -223,12 +232,13 @@ class Account(abc.ABC):
 
     def check_files(self, files: list[File], settings: Settings) -> None:
         """Raise `CompositionError` if one request cannot have them. Hosted tools may take more."""
-        request = self.model._request(files)
-        self.model._encode(
-            attrs.evolve(request, settings=Settings(hosted=settings.hosted)), "words"
-        )
+        hosted = Settings(hosted=settings.hosted)
+        self.model._encode(attrs.evolve(self.model._request(files), settings=hosted), "words")
 
     # Jobs
+
+    def path_of_job(self, id: str) -> str:
+        return f"{self.JOBS}/{checked_id(id)}"
 
     def body(self, request: Request) -> bytes:
         """What asks for ``request`` in a job."""
@@ -255,12 +265,12 @@ class Account(abc.ABC):
     @abc.abstractmethod
     async def results(self, id: str, state: JobState, put: Put) -> None: ...
 
-    @abc.abstractmethod
-    async def cancel(self, id: str) -> None: ...
+    async def cancel(self, id: str) -> None:
+        await self.call("POST", f"{self.path_of_job(id)}/cancel")
 
-    @abc.abstractmethod
     async def discard(self, id: str, state: JobState) -> None:
         """Delete the results of a job that has ended."""
+        await self.unless_missing("DELETE", self.path_of_job(id))
 
     def reply(self, request: Request, outcome: Outcome) -> Reply:
         """The reply in ``outcome``, or the error that it is or reports."""
@@ -291,7 +301,7 @@ class Account(abc.ABC):
             self.shown(error)
             raise
         except (*WRONG_SHAPE, httpx2.InvalidURL) as error:
-            if isinstance(error, CompositionError) or hasattr(error, "is_from_key_function"):
+            if isinstance(error, CompositionError):
                 raise
             problem = ProviderError(
                 f"An answer from {self.model.provider} is not what its API describes "
@@ -313,17 +323,35 @@ class Account(abc.ABC):
                 raise
             return None
 
+    async def search(self, path: str, is_ours: Callable[[JSON], bool]) -> JSON | None:
+        """Look through one of the provider's lists, which have the newest first."""
+        cursor: JSON = {}
+        for _ in range(_MAX_PAGES):
+            items, cursor = await self.page(path, cursor)
+            for item in items:
+                if is_ours(item):
+                    return item
+            if not cursor:
+                break
+        return None
+
+    async def page(self, path: str, cursor: JSON) -> tuple[list[JSON], JSON]:
+        """Some items of a list, and the query that asks for the next, if there are more."""
+        page = await self.call("GET", f"{path}?{urlencode({'limit': 100} | cursor)}")
+        if page.get("next_page"):  # in some versions of Anthropic's API
+            return page["data"], {"page": page["next_page"]}
+        if page.get("has_more"):
+            return page["data"], {self.AFTER: page["data"][-1]["id"]}
+        return page["data"], {}
+
     async def create(self, target: str, body: JSON | Content, **headers: str) -> Any:
         """A POST that is sent only once, since twice it could make two of something."""
-        options = RequestOptions(headers=headers, reuse="never")
-        async with contextlib.AsyncExitStack() as stack:
-            if isinstance(body, Content):
-                chunks = _chunks(body.pieces, body.report)
-                stack.push_async_callback(chunks.aclose)
-                options["body"] = Streamed(chunks, body.size)
-                headers["content-type"] = body.media_type
-            else:
-                options["json"] = body
+        if not isinstance(body, Content):
+            options = RequestOptions(json=body, reuse="never")
+            return await self._attempt("POST", target, options, Response.json)
+        headers["content-type"] = body.media_type
+        async with contextlib.aclosing(_chunks(body)) as chunks:
+            options = RequestOptions(headers=headers, body=Streamed(chunks, body.size))
             return await self._attempt("POST", target, options, Response.json)
 
     async def each_line(self, target: str, take: Callable[[JSON], None]) -> None:
@@ -336,29 +364,13 @@ class Account(abc.ABC):
 
         await self.exchange("GET", target, RequestOptions(), read)
 
-    async def exchange(
-        self,
-        method: str,
-        target: str,
-        options: RequestOptions,
-        read: Callable[[Response], Awaitable[Any]],
-    ) -> Any:
+    async def exchange(self, method: str, target: str, options: RequestOptions, read: Read) -> Any:
         """What ``read`` makes of the response to a call that is safe to repeat."""
         options["reuse"] = "resend"
         return await retrying(self, self._attempt, method, target, options, read)
 
-    async def _attempt(
-        self,
-        method: str,
-        target: str,
-        options: RequestOptions,
-        read: Callable[[Response], Awaitable[Any]],
-    ) -> Any:
-        try:
-            headers = await self.model._credentials()
-        except WRONG_SHAPE as error:
-            vars(error)["is_from_key_function"] = True
-            raise
+    async def _attempt(self, method: str, target: str, options: RequestOptions, read: Read) -> Any:
+        headers = await self.model._credentials()
         self._last_headers.update(headers)
         server = self.model._provider_with(headers)
         url = server.at(target) if target.startswith("/") else httpx2.URL(target)
@@ -370,14 +382,12 @@ class Account(abc.ABC):
                 return await read(response)
 
 
-async def _chunks(
-    pieces: Sequence[Piece], report: Callable[[int, int], None] | None
-) -> AsyncGenerator[bytes]:
-    """The bytes of ``pieces``: small ones joined, and large ones cut."""
-    total = sum(map(len, pieces))
+async def _chunks(content: Content) -> AsyncGenerator[bytes]:
+    """The bytes of its pieces: small ones joined, and large ones cut."""
+    total = content.size
     sent = 0
     chunk = bytearray()
-    for piece in pieces:
+    for piece in content.pieces:
         for start in range(0, len(piece), _CHUNK):
             if isinstance(piece, OnDisk):
                 chunk += await trio.to_thread.run_sync(_read, piece, start)
@@ -387,8 +397,8 @@ async def _chunks(
                 yield bytes(chunk)
                 sent += len(chunk)
                 chunk.clear()
-                if report is not None:
-                    report(sent, total)
+                if content.report is not None:
+                    content.report(sent, total)
 
 
 def _read(piece: OnDisk, start: int) -> bytes:

@@ -11,7 +11,7 @@ JSON: TypeAlias = dict[str, Any]
 
 
 # What reading JSON of the wrong shape raises. It is caught in one place, not checked at each step.
-WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+WRONG_SHAPE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 def string(value: object) -> str:

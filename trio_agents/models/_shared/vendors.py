@@ -7,7 +7,6 @@ at addresses that differ by account. The variables are those of the vendors' own
 from __future__ import annotations
 
 import importlib
-import inspect
 import os
 import re
 from collections.abc import Awaitable, Callable
@@ -16,6 +15,8 @@ from typing import Any, TypeAlias, cast
 import attrs
 import httpx2
 
+from trio_agents._http.server import parse_url
+from trio_agents._values.callbacks import call
 from trio_agents._values.errors import CompositionError
 from trio_agents._values.requests import Model
 from trio_agents.models._shared.failures import unsent
@@ -126,12 +127,8 @@ def locate(default: Vendor, name: str, base_url: str | None, provider: str | Non
 
 
 def _parse(base_url: str) -> httpx2.URL:
-    try:
-        url = httpx2.URL(base_url.strip())
-        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16:
-            return url.copy_with(fragment=None)
-    except (httpx2.InvalidURL, AttributeError, ValueError):
-        pass
+    if isinstance(base_url, str) and (url := parse_url(base_url.strip())):
+        return url.copy_with(fragment=None)
     # The value is not shown, since it may hold a password, or be a key in the wrong place.
     raise CompositionError(
         "base_url must be a string that starts with http:// or https:// and names a host, "
@@ -294,9 +291,7 @@ def how_to_give_a_key(endpoint: Endpoint) -> str:
 
 async def _ask(function: Callable[[], Awaitable[str]]) -> str:
     try:
-        text: object = function()
-        if inspect.isawaitable(text):
-            text = await text
+        text = await call(function)
     except Exception as error:
         raise unsent(f"The api_key= function raised {type(error).__name__}.") from error
     if not isinstance(text, str):
