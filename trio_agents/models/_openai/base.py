@@ -40,7 +40,7 @@ class OpenAIBase(HTTPModel):
 
     @property
     def _family(self) -> Family:
-        if self._endpoint.vendor in ("openai", "openai-chat", "azure", "bedrock"):
+        if self._endpoint.vendor in ("openai", "azure", "bedrock"):
             return family_of(self.name)
         return OTHER  # other servers answer to OpenAI's names, with other rules
 

@@ -81,9 +81,8 @@ class OpenAI(OpenAIBase):
         if settings.cache and self._family.breakpoints:
             _mark_opening_files(messages, items)
         mode, forced = encoding.tool_choice(request)
-        is_at_home = self._endpoint.vendor in ("openai", "openai-chat")
         # A search of the protocol's own kind cannot be forced.
-        can_defer = defers_tools(self.name) and is_at_home and not forced
+        can_defer = defers_tools(self.name) and self._endpoint.vendor == "openai" and not forced
         deferral = encoding.deferral(request, messages, can_defer)
         items = list(_with_searches(items, deferral))
         tools = [_search(t) if t is deferral.search else _tool(t) for t in deferral.listed]

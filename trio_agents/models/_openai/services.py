@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import get_args
 
+from trio_agents.models._openai.base import BREAKPOINT
 from trio_agents.models._shared import failures, services
 from trio_agents.models._shared.families import FILE_BYTES, family_of
 from trio_agents.models._shared.services import (
@@ -120,5 +121,5 @@ def mark(body: JSON, files: int, key: str, ttl: float) -> JSON:
     if isinstance(first["content"], str):
         first["content"] = [{"type": "text" if is_chat else "input_text", "text": first["content"]}]
     # In Chat Completions the question shares a message with the files.
-    first["content"][files - 1]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+    first["content"][files - 1] |= BREAKPOINT
     return body

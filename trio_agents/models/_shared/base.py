@@ -47,7 +47,7 @@ _KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 _MAX_REFUSED = 1024
 _FEWEST_TOKENS = 16  # that OpenAI lets a reply be limited to
 # Where looking a model up proves both the key and the name. Other servers let anyone look.
-_LOOKS_UP = (None, "openai", "openai-chat", "anthropic", "gemini", "groq", "mistral", "ollama")
+_LOOKS_UP = (None, "openai", "anthropic", "gemini", "groq", "mistral", "ollama")
 
 
 @attrs.frozen(repr=False)

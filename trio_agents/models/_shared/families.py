@@ -187,7 +187,6 @@ _GPT_4_AT_A_CLOUD = attrs.evolve(_GPT_AT_A_CLOUD, max_tokens="max_tokens")
 _UNKNOWN = ServerDialect()
 DIALECTS = {
     "openai": _OPENAI,
-    "openai-chat": _OPENAI,
     "azure": ServerDialect(base64_vectors=True),
     "bedrock": ServerDialect(claude_schema=False),
     "openrouter": ServerDialect(

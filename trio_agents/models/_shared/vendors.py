@@ -72,7 +72,7 @@ class Endpoint:
     url: httpx2.URL
     provider: str
     vendor: str | None
-    """Who is known to be there."""
+    """Who is known to be there. OpenAI is ``"openai"`` in both of its protocols."""
     key_variables: tuple[str, ...]
     needs_key: bool
 
@@ -123,6 +123,7 @@ def locate(default: Vendor, name: str, base_url: str | None, provider: str | Non
     if is_default and keys == VENDORS["anthropic"].key_variables:
         # This one is set together with ANTHROPIC_BASE_URL, and is often another company's.
         keys = (*keys, AUTH_TOKEN)
+    there = "openai" if there == "openai-chat" else there
     return Endpoint(address, provider or stamp, there, keys, needs_key)
 
 
