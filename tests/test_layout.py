@@ -57,7 +57,7 @@ PUBLIC = {
     """,
     "otel": "Tracing",
     "processes": "Command CommandResult Sandbox open_command run_command",
-    "store": "Bound Busy DatabaseFault LeaseLost Status Store",
+    "store": "Bound Busy DatabaseFault LeaseLost Status Stopped Store",
     "temporal": "activity",
     "testing": "ScriptedModel override recording",
     "votes": "best majority median weighted",

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 import trio
 
 from tests.live.postgres import pooling, postgres, postgres_url  # noqa: F401
+from tests.store.cases.background import *  # noqa: F403
 from tests.store.cases.decisions import *  # noqa: F403
 from tests.store.cases.each import *  # noqa: F403
 from tests.store.cases.faults import *  # noqa: F403

@@ -9,7 +9,7 @@ import trio
 from trio_agents import Agent, RunPaused, Session, ToolCall, stage, tool
 from trio_agents.messages import ToolMessage
 from trio_agents.store import _database
-from trio_agents.store._store import binding_of
+from trio_agents.store._bound import binding_of
 from trio_agents.testing import ScriptedModel
 
 AWKWARD = [

@@ -1,5 +1,6 @@
 """The tests that hold on either database, on SQLite."""
 
+from tests.store.cases.background import *  # noqa: F403
 from tests.store.cases.decisions import *  # noqa: F403
 from tests.store.cases.each import *  # noqa: F403
 from tests.store.cases.faults import *  # noqa: F403

@@ -181,7 +181,7 @@ class Completed(_Event):
 
 @attrs.frozen
 class Failed(_Event):
-    """The last event of a run that failed. The next read raises ``error``."""
+    """The last event of a run that failed. A session's next read raises ``error``."""
 
     error: Exception
 

@@ -25,6 +25,7 @@ from trio_agents._run.result import AgentResult, Answer, Out, Result
 from trio_agents._run.start import Options, Start
 from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import CompositionError
+from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import NO_USAGE, Usage
 
 Ending: TypeAlias = Completed | Failed | Paused
@@ -100,16 +101,20 @@ class Producer:
         return continuation
 
     def send(self, message: object, interrupt: bool) -> None:
-        start = self.started()
-        invocation = start.invocation
-        if invocation.slot is None:
+        if self.started().invocation.slot is None:
             raise CompositionError(
                 f"{self.flow!r} has no conversation to send a message to. Use send() with an "
                 "agent, a flow that ends in one, or a function that has conversation=."
             )
+        self.deliver(self.flow.holders()[0].user_message(message), interrupt)
+
+    def deliver(self, message: UserMessage, interrupt: bool) -> None:
+        start = self.started()
+        invocation = start.invocation
+        assert invocation.slot is not None
         if start.is_hooked("message"):
             invocation.slot.guard()
-        invocation.slot.send(self.flow.holders()[0].user_message(message), interrupt=interrupt)
+        invocation.slot.send(message, interrupt=interrupt)
         invocation.run.save_soon()
         if invocation.run.ending is not None or invocation.has_closed:
             self.has_late_messages = True

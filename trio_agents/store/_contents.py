@@ -14,6 +14,8 @@
     The digest of the last run's input, if that was an item of `Store.each`.
 ``waiting``
     An input that waits while the decided calls of the run before it are carried out.
+``letter/<number>``, ``ruled/<digest>``
+    A message and a decision that the key's holder has yet to take. See `_mail`.
 
 A chat has further rows, which `_turns` explains.
 """
@@ -44,7 +46,8 @@ from trio_agents._values.errors import ContinuationError
 from trio_agents._values.messages import Message, Text, ToolMessage, UserMessage
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents._values.wording import is_the_users
-from trio_agents.store._rows import Rows, Writes
+from trio_agents.store._rows import Rows
+from trio_agents.store._tables import read_value
 from trio_agents.store._transcript import cut_row
 
 _PART = "part/"
@@ -53,6 +56,8 @@ _USAGE = "usage"
 _CUTS = "cuts"
 ITEM = "item"
 WAITING = "waiting"
+LETTER = "letter/"
+RULED = "ruled/"
 _TITLE_LENGTH = 100
 RESULT = "result"
 _PAUSED = [Text("This call has not finished: the run is paused.")]
@@ -103,8 +108,16 @@ _KINDS: dict[str, type] = {
 class KeyContents:
     """It reads what was found, and collects changes in ``rows``."""
 
-    def __init__(self, rows: Mapping[str, bytes], flow: Runnable) -> None:
+    def __init__(
+        self,
+        rows: Mapping[str, bytes],
+        flow: Runnable,
+        state: str | None = None,
+        run: int | None = None,
+    ) -> None:
         self.rows = Rows(rows, _KINDS)
+        self.state = state
+        self.run = run
         self.size = sum(map(len, rows.values()))
         self._flow = flow
         self._left: Continuation | None = None
@@ -144,7 +157,11 @@ class KeyContents:
     def journal(self) -> dict[str, Part]:
         """The parts that stand, by slot. `apply` keeps them up to date."""
         found = [self.rows.get(name) for name in sorted(self.rows.names(_PART))]
-        return dict(parts.checked(found).parts) if found else {}
+        self.journal = dict(parts.checked(found).parts) if found else {}
+        for name, data in self.rows.raw(RULED).items():
+            self._take_ruling(read_value(data, parts.RulingPart))
+            self.rows.drop(name)
+        return self.journal
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -222,17 +239,23 @@ class KeyContents:
     def take_decisions(self, decided: Snapshot) -> None:
         """Write the rulings that ``decided`` has on calls which are pending here."""
         for part in contents_of(decided).all(parts.RulingPart):
-            if parts.pending_slot(part.call_id) in self.journal:
-                self.apply({parts.pending_slot(part.call_id): None, part.slot: part})
+            self._take_ruling(part)
 
-    def decide(self, call_id: str, decide: Callable[[Snapshot], Snapshot]) -> Writes:
+    def _take_ruling(self, part: parts.RulingPart) -> None:
+        if parts.pending_slot(part.call_id) in self.journal:
+            self.apply({parts.pending_slot(part.call_id): None, part.slot: part})
+
+    def decide(self, call_id: str, decide: Callable[[Snapshot], Snapshot]) -> parts.RulingPart:
         """It needs only the `rows_to_decide`. Raises `NotPending`."""
         pending = self.rows.get(_part_row(parts.pending_slot(call_id)))
         if pending is None:
             raise NotPending
         self.journal = {pending.slot: pending}
-        self.take_decisions(decide(Snapshot(Contents(self.journal.copy()))))
-        return self.rows.writes
+        [ruling] = contents_of(decide(Snapshot(Contents(self.journal.copy())))).all(
+            parts.RulingPart
+        )
+        self._take_ruling(ruling)
+        return ruling
 
     def undecide(self, call: PendingCall) -> None:
         pending = parts.PendingPart(call, 0)

@@ -15,14 +15,23 @@ starts with none of its parent's connections.
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import os
 import re
 import sqlite3
+import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import Any, Protocol, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, finalize
 
@@ -150,7 +159,7 @@ class Database:
         return url.set(query={}).render_as_string(hide_password=True)
 
     def keep_open(self, user: object) -> None:
-        """Within a transaction: keep the connections for ``user``, which will be back."""
+        """Keep the connections for ``user``, which will be back."""
         with self._users_lock:
             self._users.add(user)
 
@@ -167,7 +176,31 @@ class Database:
         return _tables.NOW[self._engine.dialect.name]
 
     def now(self) -> sa.ColumnElement[float]:
+        if self.clock is not None:
+            return sa.literal(self.clock(), sa.Double())
         return sa.literal_column(self.now_in_sql(), sa.Double())
+
+    def ask(self, connection: sa.Connection, statement: str, **given: object) -> list[Any]:
+        """The rows of an SQL ``statement``, in which ``NOW`` is the time and a list is expanded."""
+        if self.clock is None:
+            statement = statement.replace("NOW", self.now_in_sql())
+        elif "NOW" in statement:
+            statement = statement.replace("NOW", "CAST(:now AS double precision)")
+            given["now"] = self.clock()
+        lists = [name for name, value in given.items() if isinstance(value, list)]
+        result = connection.execute(_parsed(statement, *lists), given)
+        return list(result) if result.returns_rows else []
+
+    @asynccontextmanager
+    async def kept_open(self) -> AsyncIterator[None]:
+        """A block that will be back for the connections."""
+        user = object()
+        self.keep_open(user)
+        try:
+            yield
+        finally:
+            with trio.CancelScope(shield=True):  # closing SQLite writes its log back
+                await self.off_the_loop(lambda: self._leave(user), sys.maxsize)
 
     async def off_the_loop(self, function: Callable[[], T], size: int) -> T:
         """For decoding ``size`` bytes of rows. A few take less time than a thread would."""
@@ -315,10 +348,13 @@ class Database:
         except (self._engine.dialect.loaded_dbapi.Error, sa.exc.TimeoutError, OSError) as error:
             raise _setback(error, isinstance(error, sa.exc.TimeoutError)) from None
         finally:
-            with self._users_lock:
-                self._users.discard(user)
-                if not self._users:
-                    self._become_idle()
+            self._leave(user)
+
+    def _leave(self, user: object) -> None:
+        with self._users_lock:
+            self._users.discard(user)
+            if not self._users:
+                self._become_idle()
 
     def begin(self, connection: sa.Connection, atomic: bool) -> None:
         """Say what kind of transaction comes next. In SQLite they are all atomic."""
@@ -411,6 +447,11 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
+
+
+@functools.lru_cache
+def _parsed(statement: str, *lists: str) -> sa.TextClause:
+    return sa.text(statement).bindparams(*[sa.bindparam(name, expanding=True) for name in lists])
 
 
 def _next_batch(queue: list[_Waiter]) -> list[_Waiter]:

@@ -25,6 +25,7 @@ from trio_agents._values.errors import AgentError
 from trio_agents._values.usage import Usage
 from trio_agents.store import _writer
 from trio_agents.store._database import Database, DatabaseFault, Setback
+from trio_agents.store._nearby import nearby
 from trio_agents.store._rows import Writes, fetch_whole
 from trio_agents.store._tables import (
     ARCHIVE,
@@ -35,15 +36,15 @@ from trio_agents.store._tables import (
     id_of,
     to_bytes,
     to_text,
-    write_usage,
+    write_value,
 )
-from trio_agents.store._writer import Commit, Look, Seen
+from trio_agents.store._writer import Commit, Look, RunEnd, Seen
 
 _MOMENT = 0.25  # seconds
 _LOCKED = "another transaction keeps this key locked"
 
 # The lease has no time left. It keeps its holder, so that its last commit can be repeated.
-_ENDED = -1e9
+ENDED = -1e9
 
 RUNNING_UNDER: ContextVar[tuple[Database | None, bytes]] = ContextVar("key", default=(None, b""))
 """The id of the current run's key. Once that is erased, the run adds no note and no spending."""
@@ -53,15 +54,31 @@ class Busy(AgentError):
     """Another run holds the key. Nothing was changed."""
 
 
+class Queued(Busy):
+    """The key has a submitted run, which comes first."""
+
+
+class Stopped(AgentError):
+    """The run was stopped, or left paused until another took its place."""
+
+
 class LeaseLost(AgentError):
     """This run's key was taken over or erased, so the run has stopped writing."""
 
     is_taken_over = True  # so clean-up leaves the run's batch jobs to the new holder
 
 
+def new_token() -> str:
+    return os.urandom(16).hex()
+
+
 def current_key(database: Database) -> bytes | None:
     where, id = RUNNING_UNDER.get()
     return id if where is database else None
+
+
+def stopped(key: str) -> Stopped:
+    return Stopped(f"The run under the key {key!r:.80} was stopped.")
 
 
 def erased() -> LeaseLost:
@@ -76,29 +93,35 @@ class Found:
     """See `_tables.KEYS`. It is ``None`` for an unknown key."""
     owner: str | None
     rows: dict[str, bytes]
+    run: int | None = None
+    mail: int = 0
 
 
 @attrs.frozen
 class Summary:
     """What a commit says of its key, for `Store.find`."""
 
-    state: str
+    state: str | None
     owner: str | None
     title: str | None
     usage: Usage | None = None
+    run: int | None = None
+    end: RunEnd | None = None
 
 
 class Lease:
     """One attempt to hold one key."""
 
-    def __init__(self, database: Database, key: str) -> None:
+    def __init__(self, database: Database, key: str, claimed: str | None = None) -> None:
+        """If the key has been ``claimed`` for a submitted run, that is the token."""
         self._database = database
         self._key = key
         self._id = id_of(key)
-        self._token = os.urandom(16).hex()
+        self.token = claimed or new_token()
+        self._is_claimed = claimed is not None
         self._fresh_until = -math.inf, -math.inf
         self._is_patient = True
-        self.is_held = False
+        self.is_held = self._is_claimed
         """Whether we have taken the key, and not yet given it up. It may have been lost."""
 
     async def read(self, shelves: Sequence[str] = ()) -> Found:
@@ -114,7 +137,12 @@ class Lease:
         """
 
         def check(seen: Seen) -> None:
-            self.is_held = seen.holder == self._token
+            self.is_held = seen.holder == self.token
+            if seen.is_queued and not self._is_claimed:
+                raise Queued(
+                    f"The key {self._key!r:.80} has a submitted run, which comes first. Use "
+                    "submit() to queue another, or wait for its result()."
+                )
             if self.is_held:
                 return
             if seen.seconds_left > 0:
@@ -122,8 +150,8 @@ class Lease:
             if not (only_to_resume and seen.state in (None, "idle")):
                 raise Setback(_LOCKED)
 
-        terms = self._token, self._database.lease, only_to_resume
-        job = Look(self._id, marks, *terms, to_bytes(self._key), *_owner_columns(owner))
+        terms = self.token, self._database.lease, only_to_resume
+        job = Look(self._id, marks, *terms, to_bytes(self._key), *owner_columns(owner))
         self.is_held = True  # an attempt that fails may have taken it all the same
         try:
             return await self._found(await self._submit(job, check), marks)
@@ -142,9 +170,9 @@ class Lease:
         now = self._database.now()
         its_rows = sa.select(ROWS.c.name, ROWS.c.data).where(ROWS.c.key_id == self._id)
         the_key = KEYS.c.id == self._id
-        is_free = (KEYS.c.expires <= now) & KEYS.c.holder.is_distinct_from(self._token)
-        take = KEYS.update().where(the_key, is_free).values(holder=self._token, sent=None)
-        look = sa.select(KEYS.c.state, KEYS.c.owner, KEYS.c.holder, KEYS.c.expires - now)
+        is_free = (KEYS.c.expires <= now) & KEYS.c.holder.is_distinct_from(self.token)
+        take = KEYS.update().where(the_key, is_free).values(holder=self.token, sent=None)
+        look = sa.select(*KEYS.c["state", "owner", "holder", "run"], KEYS.c.expires - now)
 
         def work(connection: sa.Connection) -> None:
             def fetch(names: Collection[str] | None) -> dict[str, bytes]:
@@ -153,15 +181,15 @@ class Lease:
 
             is_taken = connection.execute(take).rowcount
             row = connection.execute(look.where(the_key)).first()
-            state, owner, holder, left = row or (None, None, None, None)
-            if not is_taken and holder == self._token:
+            state, owner, holder, run, left = row or (None, None, None, None, None)
+            if not is_taken and holder == self.token:
                 return  # an earlier attempt committed, and its answer was lost
             if not is_taken and left is not None:
                 raise self._busy(left)
             rows = fetch(None) if names is None else fetch_whole(fetch, names)
             writes = change(Found(state, None if owner is None else to_text(owner), rows))
             if writes is not None:
-                job = Commit(self._id, self._token, _ENDED, writes, state)
+                job = Commit(self._id, self.token, ENDED, writes, state, run=run)
                 _writer.perform(self._database, connection, [job])
             elif is_taken:
                 delete_keys(connection, [self._id])
@@ -190,10 +218,11 @@ class Lease:
 
         It may be called again, for as long as nobody else has taken the key.
         """
-        self._database.let_close(self._token)
+        self._database.let_close(self.token)
         with trio.CancelScope(shield=True):
-            await self._commit(_ENDED, writes, summary)
+            await self._commit(ENDED, writes, summary)
         self.is_held = False
+        nearby(self._database).ring(self._id)
 
     async def release_if_possible(self, summary: Summary | None = None) -> None:
         """For clean-up after another error. A lease that cannot be given up will expire."""
@@ -226,12 +255,12 @@ class Lease:
                     "longer lease=."
                 )
 
-        job = Commit(self._id, self._token, seconds, writes)
+        job = Commit(self._id, self.token, seconds, writes)
         if summary is not None:
-            job.state = summary.state
-            job.owner, job.owner_id = _owner_columns(summary.owner)
+            job.state, job.run, job.end = summary.state, summary.run, summary.end
+            job.owner, job.owner_id = owner_columns(summary.owner)
             job.title = to_bytes(summary.title) if summary.title else None
-            job.usage = None if summary.usage is None else write_usage(summary.usage)
+            job.usage = None if summary.usage is None else write_value(summary.usage)
         await self._submit(job, check)
 
     async def _submit(self, job: Look | Commit, check: Callable[[Any], None]) -> Any:
@@ -247,7 +276,8 @@ class Lease:
     async def _found(self, seen: Seen, shelves: Sequence[str]) -> Found:
         if any(shelf in seen.rows for shelf in shelves if shelf.startswith(MARK)):
             return await self.read([ARCHIVE])
-        return Found(seen.state, None if seen.owner is None else to_text(seen.owner), seen.rows)
+        owner = None if seen.owner is None else to_text(seen.owner)
+        return Found(seen.state, owner, seen.rows, seen.run, seen.mail)
 
     def _busy(self, seconds_left: float) -> Busy:
         return Busy(
@@ -257,5 +287,5 @@ class Lease:
         )
 
 
-def _owner_columns(owner: str | None) -> tuple[bytes | None, bytes | None]:
+def owner_columns(owner: str | None) -> tuple[bytes | None, bytes | None]:
     return (None, None) if owner is None else (to_bytes(owner), id_of(owner))

@@ -28,7 +28,7 @@ from trio_agents.store._tables import (
     shelf_of,
     to_bytes,
     to_text,
-    write_usage,
+    write_value,
 )
 from trio_agents.store._turns import Turns
 
@@ -116,5 +116,5 @@ def _description(key: str, rows: dict[str, bytes]) -> dict[str, bytes | None]:
                 columns.update(owner=to_bytes(user), owner_id=id_of(user))
     with contextlib.suppress(ContinuationError):  # a damaged key says so when it is used
         title, usage = title_and_usage(rows)
-        columns.update(title=to_bytes(title) if title else None, usage=write_usage(usage))
+        columns.update(title=to_bytes(title) if title else None, usage=write_value(usage))
     return columns

@@ -48,8 +48,8 @@ from trio_agents.store._tables import (
     SPENDING,
     begin_writing,
     id_of,
-    read_usage,
-    write_usage,
+    read_value,
+    write_value,
 )
 
 _DAY = 86_400
@@ -235,9 +235,11 @@ async def spent(database: Database, owner: str, since: datetime.datetime | None)
     query = sa.select(SPENDING.c.usage).filter_by(owner_id=id_of(owner))
     if since is not None:
         query = query.where(SPENDING.c.time >= since.timestamp())
-    return await database.transact(
-        lambda connection: sum(map(read_usage, connection.scalars(query)), NO_USAGE), atomic=False
-    )
+
+    def work(connection: sa.Connection) -> Usage:
+        return sum((read_value(data, Usage) for data in connection.scalars(query)), NO_USAGE)
+
+    return await database.transact(work, atomic=False)
 
 
 def _perform(
@@ -272,7 +274,7 @@ def _perform(
         time = times[charge.ends] if charge.usage.requests < 0 else now
         day, amounts = int(time // _DAY), _amounts(charge.usage)
         days[day].update(amounts)
-        entries.append((charge.id, charge.owner_id, time, write_usage(charge.usage)))
+        entries.append((charge.id, charge.owner_id, time, write_value(charge.usage)))
         sums.append({"owner_id": charge.owner_id, "day": day, **amounts})
         return None
 

@@ -8,30 +8,46 @@ from typing import Any, Literal, TypeAlias
 import attrs
 import sqlalchemy as sa
 
+from trio_agents._nursery import open_nursery
 from trio_agents._values.errors import ContinuationError
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents.store._database import Database
+from trio_agents.store._lease import current_key
+from trio_agents.store._mail import Address, stop
 from trio_agents.store._quota import lock_owners
 from trio_agents.store._tables import (
     KEYS,
     MEMORIES,
     QUOTAS,
     ROWS,
+    RUNS,
     SPENDING,
     WORDS,
     begin_writing,
     delete_keys,
     id_of,
-    read_usage,
+    read_value,
     to_text,
 )
 
-State: TypeAlias = Literal["running", "paused", "idle", "failed", "interrupted"]
+State: TypeAlias = Literal[
+    "queued", "running", "paused", "idle", "stopped", "failed", "interrupted"
+]
 
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 _TICK = datetime.timedelta(microseconds=1)
 _LONGEST = datetime.timedelta(days=1_000_000)  # whose microseconds still fit a column
 _KEYS_AT_ONCE = 200
+_STORED_AS = {
+    "queued": [],
+    "running": ["unfinished", "stopped"],
+    "interrupted": ["unfinished", "interrupted"],
+}
+_QUEUED = (
+    sa.select(RUNS.c.flow)
+    .where(RUNS.c.key_id == KEYS.c.id, RUNS.c.state == "queued")
+    .correlate(KEYS)
+)
 _OWNERS_COLUMNS = MEMORIES.c.namespace, WORDS.c.namespace, SPENDING.c.owner_id, QUOTAS.c.owner_id
 
 
@@ -48,6 +64,8 @@ class Status:
     """When a run last began or ended, or a call was decided. It is in UTC."""
     usage: Usage
     """Of all its runs, up to the last time that one ended or paused."""
+    reason: str | None = None
+    """What it waits for, if it is queued."""
 
 
 async def status_of(database: Database, key: str) -> Status | None:
@@ -67,12 +85,13 @@ async def find(
     if before is not None:
         place = (before.updated - _EPOCH) // _TICK, id_of(before.key)
         query = query.where(sa.tuple_(KEYS.c.updated, KEYS.c.id) < place)
-    # A query for each stored state, so that each can follow an index in its order.
-    queries = [query if state is None else query.where(KEYS.c.state == state)]
-    if state in ("running", "interrupted"):
-        is_held = KEYS.c.expires > database.now()
-        is_wanted = is_held if state == "running" else ~is_held
-        queries.append(query.where(KEYS.c.state == "unfinished", is_wanted))
+    queries = [query]
+    if state is not None:
+        # A query for each way to have that state, so that each can follow an index.
+        ways = [KEYS.c.state == stored for stored in _STORED_AS.get(state, [state])]
+        if state in ("queued", "running"):
+            ways.append(KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(RUNS.c.state == "queued")))
+        queries = [query.where(way, state_of_key(database) == state) for way in ways]
 
     def work(connection: sa.Connection) -> list[Status]:
         rows = {row.id: row for each in queries for row in connection.execute(each)}
@@ -91,16 +110,25 @@ async def erase(database: Database, owner: str | None, age: datetime.timedelta |
     if age is not None:
         latest = sa.cast((now - min(age, _LONGEST).total_seconds()) * 1e6, sa.BigInteger)
         doomed = doomed.where(KEYS.c.updated <= latest, KEYS.c.expires <= now, ~owns_jobs)
+        doomed = doomed.where(~_QUEUED.exists())
     gone: set[bytes] = set()
+
+    def check(connection: sa.Connection) -> None:
+        for text in connection.scalars(doomed.with_only_columns(KEYS.c.text).where(owns_jobs)):
+            raise ContinuationError(
+                f"The run under the key {to_text(text)!r:.80} owns batch jobs, which cost "
+                "money and would be lost, so nothing was erased. Collect or cancel them."
+            )
+
+    def find_held(connection: sa.Connection) -> list[str]:
+        check(connection)
+        held = doomed.with_only_columns(KEYS.c.text).limit(None).where(KEYS.c.expires > now)
+        return list(map(to_text, connection.scalars(held)))
 
     def erase_some(connection: sa.Connection) -> bool:
         begin_writing(connection)
         if age is None and not gone:
-            for text in connection.scalars(doomed.with_only_columns(KEYS.c.text).where(owns_jobs)):
-                raise ContinuationError(
-                    f"The run under the key {to_text(text)!r:.80} owns batch jobs, which cost "
-                    "money and would be lost, so nothing was erased. Collect or cancel them."
-                )
+            check(connection)
         keys = connection.execute(doomed).all()
         if keys:
             delete_keys(connection, [key.id for key in keys])
@@ -111,21 +139,46 @@ async def erase(database: Database, owner: str | None, age: datetime.timedelta |
                 connection.execute(column.table.delete().where(column == id_of(owner)))
         return bool(keys)
 
+    if age is None:
+        async with open_nursery() as nursery:
+            for key in await database.transact(find_held):
+                if id_of(key) != current_key(database):  # to stop that would cancel this call
+                    nursery.start_soon(stop, Address(database, key, None), None)
     # A few at a time, so that other runs can commit in between.
     while await database.transact(erase_some):
         pass
     return len(gone)
 
 
+def state_of_key(database: Database) -> sa.ColumnElement[str]:
+    """A `State`. Only the lease can tell whether a run that is under way is alive."""
+    is_held, is_queued = KEYS.c.expires > database.now(), _QUEUED.exists()
+    return sa.case(
+        (is_held & (is_queued | KEYS.c.state.in_(_STORED_AS["running"])), "running"),
+        (is_queued, "queued"),
+        (KEYS.c.state == "unfinished", "interrupted"),
+        else_=KEYS.c.state,
+    )
+
+
 def _statuses(database: Database) -> sa.Select[*tuple[Any, ...]]:
-    is_held = (KEYS.c.expires > database.now()).label("is_held")
-    return sa.select(KEYS, is_held).where(KEYS.c.state.is_not(None))
+    first = _QUEUED.order_by(RUNS.c.number).limit(1)
+    has_begun = (KEYS.c.run == RUNS.c.number) | RUNS.c.input.is_(None)
+    return sa.select(
+        *KEYS.c["id", "text", "owner", "title", "updated", "usage"],
+        state_of_key(database).label("state"),
+        first.label("flow"),
+        first.with_only_columns(has_begun).label("has_begun"),
+    ).where(KEYS.c.state.is_not(None))
 
 
 def _status(row: Any) -> Status:
-    state = row.state
-    if state == "unfinished":
-        state = "running" if row.is_held else "interrupted"
     owner, title = [None if data is None else to_text(data) for data in (row.owner, row.title)]
-    usage = NO_USAGE if row.usage is None else read_usage(row.usage)
-    return Status(to_text(row.text), owner, title, state, _EPOCH + row.updated * _TICK, usage)
+    usage = NO_USAGE if row.usage is None else read_value(row.usage, Usage)
+    reason = None
+    if row.state == "queued":
+        name = to_text(row.flow).partition("\0")[2]
+        reason = f"It waits for room in a block that serves {name!r}"
+        reason += " in the version that it began with. See earlier=." if row.has_begun else "."
+    updated = _EPOCH + row.updated * _TICK
+    return Status(to_text(row.text), owner, title, row.state, updated, usage, reason)

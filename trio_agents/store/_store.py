@@ -1,47 +1,37 @@
-"""`Store`, and the `Bound` that it gives for a flow and a key."""
+"""`Store`: all that can be done with the keys together."""
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
-from typing import Any, Generic, Literal, Unpack, get_args
+from typing import Any, Literal, TypedDict, Unpack, get_args
 from uuid import UUID
 
-import attrs
 import sqlalchemy as sa
 from typing_extensions import TypeVar
 
-from trio_agents._format.snapshot import Snapshot
-from trio_agents._run.invocation import Runnable
 from trio_agents._run.middleware import Middleware
-from trio_agents._run.result import Result
-from trio_agents._run.session import Session
-from trio_agents._run.start import Options, RunOptions, as_owner, check_owner
+from trio_agents._run.start import Options, as_owner
 from trio_agents._stages.each import Each, EachOptions
 from trio_agents._stages.stage import Stage, node_of, nodes_of
 from trio_agents._stages.tool import Tool
 from trio_agents._values import checks
 from trio_agents._values.approvals import PendingCall
 from trio_agents._values.budget import Budget
-from trio_agents._values.continuation import Continuation
-from trio_agents._values.errors import CompositionError, ContinuationError
+from trio_agents._values.errors import CompositionError
 from trio_agents._values.usage import Usage
-from trio_agents.store._contents import KeyContents, NotPending, rows_to_decide
+from trio_agents.store._binding import Binding
+from trio_agents.store._bound import Bound, binding_of
 from trio_agents.store._database import Database
 from trio_agents.store._each import StoredEach
-from trio_agents.store._lease import Found, Lease
 from trio_agents.store._memory import Namespace, memory_tools
 from trio_agents.store._quota import Quota, spent
-from trio_agents.store._rows import Writes
-from trio_agents.store._status import State, Status, erase, find, status_of
-from trio_agents.store._stored_run import Order, StoredRun
-from trio_agents.store._tables import CUTS, KEYS, ROWS, id_of, to_bytes, to_text
-from trio_agents.store._transcript import Page, read_page
-from trio_agents.store._turns import Stamp, Turns, marks_for
+from trio_agents.store._status import State, Status, erase, find, state_of_key
+from trio_agents.store._tables import KEYS, to_text
+from trio_agents.store._worker import Worker
 
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -49,9 +39,15 @@ T = TypeVar("T")
 
 _STORED_STATES = {
     "paused": ["paused"],
-    "unfinished": ["unfinished", "failed", "interrupted"],
+    "unfinished": ["queued", "running", "failed", "interrupted"],
     "idle": ["idle"],
 }
+
+
+class ServeOptions(TypedDict, total=False):
+    budget: Budget | None
+    middleware: Iterable[Middleware]
+    approver: Callable[[PendingCall], object] | None
 
 
 class Store:
@@ -116,16 +112,44 @@ class Store:
 
         return StoredEach[T, Out](node, items, limit, key, bind, **options).open()
 
+    def serve(
+        self,
+        *flows: Stage[Any, Any],
+        earlier: Iterable[Stage[Any, Any]] = (),
+        limit: int = 100,
+        drain: float = 20,
+        **options: Unpack[ServeOptions],
+    ) -> AbstractAsyncContextManager[None]:
+        """A block that performs the runs which are submitted for ``flows``, oldest first.
+
+        However it is left, it takes no more work, asks each run to pause, and waits for them,
+        shielded. Then they are all back in the queue, for the next block. A run's failure is logged
+        and stored, and does not end the block.
+
+        :param flows: Each is known by its name, as in a vote.
+        :param earlier: Former versions, which get only the unfinished runs that have their shape.
+        :param limit: How many runs it performs at once.
+        :param drain: After how many seconds a run that has not paused is cancelled.
+        :param options: ``budget``, ``middleware`` and ``approver``, for each run.
+        """
+        current, former = nodes_of("serve()", flows), list(earlier)
+        for name in options.keys() - ServeOptions.__optional_keys__:
+            raise CompositionError(f"serve() takes no {name}=. Each run has its own, or none.")
+        older = nodes_of("serve(earlier=)", former) if former else []
+        worker = Worker(
+            self._database, current, older, Options(**options), limit=limit, drain=drain
+        )
+        return worker.open()
+
     async def keys(self, state: Literal["paused", "unfinished", "idle"] | None = None) -> list[str]:
         """The keys in sorted order: all of them, or those in one state.
 
-        :param state: A key is ``"unfinished"`` if it is running, failed or interrupted.
+        :param state: A key is ``"unfinished"`` if it is queued, running, failed or interrupted.
         """
         _check_state(state, tuple(_STORED_STATES))
-        column = KEYS.c.state
-        query = sa.select(KEYS.c.text).where(
-            column.is_not(None) if state is None else column.in_(_STORED_STATES[state])
-        )
+        query = sa.select(KEYS.c.text).where(KEYS.c.state.is_not(None))
+        if state is not None:
+            query = query.where(state_of_key(self._database).in_(_STORED_STATES[state]))
         found = await self._database.transact(lambda connection: connection.scalars(query).all())
         return sorted(map(to_text, found))
 
@@ -155,8 +179,9 @@ class Store:
         If it is cancelled, each key is either whole or gone, and another call does the rest.
 
         :param owner: By itself, it removes that owner's notes and spending too. Their runs that
-            are under way end with `LeaseLost`.
-        :param older_than: By `Status.updated`. It spares keys that are held, or own batch jobs.
+            are under way are stopped first.
+        :param older_than: By `Status.updated`. It spares keys that are held or queued, or own
+            batch jobs.
         :raises ContinuationError: If one of the owner's runs owns batch jobs.
         """
         checks.instance("older_than=", older_than, timedelta | None, "a timedelta(days=90)")
@@ -196,201 +221,3 @@ class Store:
 def _check_state(state: object, states: tuple[str, ...]) -> None:
     if state is not None and state not in states:
         raise CompositionError(f"state= must be one of {states} or None; got {state!r:.80}.")
-
-
-@attrs.frozen(eq=False, repr=False)
-class Binding:
-    """What is inside a `Bound`."""
-
-    database: Database
-    flow: Runnable
-    key: str
-    defaults: Options
-    """Whoever runs it, it has this owner and middleware, and by default this budget."""
-
-    def stored_run(self, input: object, given: RunOptions, **order: Any) -> StoredRun:
-        """``order`` is the other fields of an `Order`."""
-        options = Options(**given)
-        defaults = self.defaults
-        check_owner(defaults.owner, options.owner)
-        others = [layer for layer in options.middleware if layer not in defaults.middleware]
-        options = attrs.evolve(
-            options,
-            middleware=[*defaults.middleware, *others],
-            budget=options.budget or defaults.budget,
-            owner=defaults.owner if options.owner is None else options.owner,
-        )
-        return StoredRun(self.database, self.flow, self.key, Order(input, options, **order))
-
-    def with_defaults(self, **options: Unpack[RunOptions]) -> Binding:
-        return attrs.evolve(self, defaults=Options(**options))
-
-    async def read(self, interpret: Callable[[KeyContents], T], marks: Sequence[str] = ()) -> T:
-        """What ``interpret`` makes of the key. It does not need to hold it."""
-        contents = self._contents(await Lease(self.database, self.key).read(marks))
-        return await self.database.off_the_loop(lambda: interpret(contents), contents.size)
-
-    async def rows_on(self, shelf: str, names: list[str]) -> dict[str, bytes]:
-        place = id_of(self.key) + shelf.encode()
-        query = sa.select(ROWS.c.name, ROWS.c.data).filter_by(key_id=place)
-        query = query.where(ROWS.c.name.in_(names))
-        return await self.database.transact(
-            lambda connection: dict(connection.execute(query).all()), atomic=False
-        )
-
-    async def edit(
-        self, change: Callable[[KeyContents], Writes | None], names: list[str] | None = None
-    ) -> None:
-        """See `Lease.edit`."""
-        await Lease(self.database, self.key).edit(
-            lambda found: change(self._contents(found)), names
-        )
-
-    async def has_had(self, input: object, turn: str | None, stamp: Stamp) -> bool:
-        """Whether this is a copy of an earlier post."""
-        return await self.read(
-            lambda contents: Turns(contents).repeated(turn, input, stamp) is not None,
-            marks_for(turn, stamp),
-        )
-
-    def _contents(self, found: Found) -> KeyContents:
-        check_owner(found.owner, self.defaults.owner)
-        return KeyContents(found.rows, self.flow)
-
-
-class Bound(Generic[In, Out]):
-    """A flow, and the conversation or run that is stored under a key. Get one from `Store.bind`.
-
-    It holds no state of its own. Every method that changes something, but for `rename`, raises
-    `Busy` while a run holds the key.
-    """
-
-    def __init__(self, binding: Binding) -> None:
-        self._binding = binding
-
-    def __repr__(self) -> str:
-        return f"<Bound {self._binding.flow.name!r} under {self._binding.key!r:.80}>"
-
-    async def run(
-        self, input: In | None = None, *, restart: bool = False, **options: Unpack[RunOptions]
-    ) -> Result[Out]:
-        """Like `Stage.run`, with its options, but going on with what is stored.
-
-        A run that fails or is cancelled is left unfinished, and its key is free.
-
-        :param input: With none, or with its own input again, a paused or unfinished run is
-            resumed. With none and no such run, the last result is given again. Another input
-            abandons that run, once the calls that were decided have been carried out.
-        :param restart: Abandon that run whatever the input, and its decisions too.
-        :param continuation: Takes the place of the stored conversation.
-        :raises Busy: If another run holds the key.
-        :raises LeaseLost: If this one stalled for so long that another took the key.
-        :raises ContinuationError: With no input, for an unknown key. With another input, for
-            an unfinished run that has no conversation, or that owns batch jobs.
-        :raises RunPaused: When the run has paused, and that is stored.
-        """
-        stored = self._binding.stored_run(input, options, restart=restart)
-        start = await stored.begin(None)
-        output = await stored.perform(start)
-        return stored.earlier or start.result(output)
-
-    def session(
-        self,
-        input: In | None = None,
-        *,
-        partial: bool = False,
-        restart: bool = False,
-        **options: Unpack[RunOptions],
-    ) -> Session[Out]:
-        """Like `run`, but as a block in which to read the events. See `Session`.
-
-        Entering the block takes the key. By the last event, the end is stored and the key is free.
-        """
-        return Session(self._binding.stored_run(input, options, restart=restart, partial=partial))
-
-    async def pending(self) -> tuple[PendingCall, ...]:
-        """The calls that wait for a decision."""
-        snapshot = await self.snapshot()
-        return () if snapshot is None else snapshot.pending
-
-    async def approve(self, call_id: str, arguments: Mapping[str, Any] | None = None) -> None:
-        """Let a pending call run at the next `run`. See `Snapshot.approve`."""
-        await self._decide(call_id, lambda snapshot: snapshot.approve(call_id, arguments))
-
-    async def deny(self, call_id: str, reason: str = "") -> None:
-        """Refuse a pending call. See `Snapshot.deny`."""
-        await self._decide(call_id, lambda snapshot: snapshot.deny(call_id, reason))
-
-    async def answer(self, call_id: str, result: object) -> None:
-        """Give a pending call its result, in place of running it. See `Snapshot.answer`."""
-        await self._decide(call_id, lambda snapshot: snapshot.answer(call_id, result))
-
-    async def continuation(self) -> Continuation | None:
-        """The conversation so far, if there is one. Each open call has an error for its result."""
-        return await self._binding.read(KeyContents.conversation)
-
-    async def transcript(self, *, before: int | None = None, limit: int | None = None) -> Page:
-        """All the messages, oldest first, whatever `Compaction` has left the model of them.
-
-        It is a list, whose ``start`` is 0 if nothing comes before it. Of what the model no longer
-        sees, only the part on that page is read.
-
-        :param before: The ``start`` of a page, for what comes before that.
-        :param limit: Only the last so many of those.
-        """
-        if before is not None:
-            checks.whole_number("before=", before, least=0)
-        if limit is not None:
-            checks.whole_number("limit=", limit, least=1)
-
-        binding = self._binding
-        latest, cuts = await binding.read(lambda found: (found.messages_to_show(), found.cuts))
-        fetch = functools.partial(binding.rows_on, CUTS)
-        page = await read_page(latest, cuts, fetch, before, limit)
-        if cuts:
-            await self.status()  # which refuses a key that has gone to another owner meanwhile
-        return page
-
-    async def status(self) -> Status | None:
-        """Where the key stands, or ``None`` if nothing is stored under it."""
-        status = await status_of(self._binding.database, self._binding.key)
-        if status is not None:
-            check_owner(status.owner, self._binding.defaults.owner)
-        return status
-
-    async def rename(self, title: str) -> None:
-        """Give it a title of up to 1,000 characters, even while a run holds it."""
-        if not isinstance(title, str) or len(title) > 1000:
-            raise CompositionError(f"A title is up to 1,000 characters; got {title!r:.80}.")
-        key = self._binding.key
-        if await self.status() is None:
-            raise ContinuationError(f"Nothing is stored under the key {key!r:.80} to rename.")
-        update = KEYS.update().filter_by(id=id_of(key)).values(title=to_bytes(title))
-        await self._binding.database.transact(lambda connection: connection.execute(update).close())
-
-    async def snapshot(self) -> Snapshot | None:
-        """The paused or unfinished run, if there is one."""
-        return await self._binding.read(lambda contents: contents.snapshot)
-
-    async def delete(self) -> None:
-        """Remove all that is under the key. Raises `ContinuationError` if it owns batch jobs."""
-        key = self._binding.key
-        await self._binding.edit(lambda contents: contents.check_owns_no_jobs(key))
-
-    async def _decide(self, call_id: str, decide: Callable[[Snapshot], Snapshot]) -> None:
-        try:
-            names = rows_to_decide(call_id)
-            await self._binding.edit(lambda contents: contents.decide(call_id, decide), names)
-            return
-        except NotPending:
-            snapshot = await self.snapshot()
-        if snapshot is not None:
-            decide(snapshot)  # which says why it is not, unless a run has paused again meanwhile
-        raise ContinuationError(
-            f"No call with the id {call_id!r:.80} is pending: there is no paused run under "
-            f"the key {self._binding.key!r:.80}. It may have finished, or been abandoned."
-        )
-
-
-def binding_of(bound: Bound[Any, Any]) -> Binding:
-    return bound._binding

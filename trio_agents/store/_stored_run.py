@@ -21,7 +21,8 @@ import attrs
 import trio
 
 from trio_agents._agent.background import WINDING_UP
-from trio_agents._format.parts import Changes
+from trio_agents._format.events import Completed, Failed
+from trio_agents._format.parts import Changes, pending_slot
 from trio_agents._format.snapshot import RunPaused, Snapshot, contents_of
 from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
@@ -38,12 +39,14 @@ from trio_agents._run.start import (
     check_owner,
 )
 from trio_agents._values.approvals import InvalidDecision
-from trio_agents._values.continuation import Continuation
+from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import AgentError, Blocked, CompositionError, ContinuationError
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store._contents import (
     ITEM,
+    LETTER,
+    RESULT,
     WAITING,
     KeyContents,
     Waiting,
@@ -51,11 +54,14 @@ from trio_agents.store._contents import (
     title_of,
 )
 from trio_agents.store._database import Database
-from trio_agents.store._lease import RUNNING_UNDER, Lease, Summary
+from trio_agents.store._lease import RUNNING_UNDER, Found, Lease, Summary, stopped
+from trio_agents.store._log import write_events
+from trio_agents.store._mail import Mailbox
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import id_of
 from trio_agents.store._transcript import Messages, find_cut
 from trio_agents.store._turns import Stamp, Turns, marks_for
+from trio_agents.store._writer import RunEnd
 
 
 @attrs.frozen
@@ -83,7 +89,9 @@ class StoredRun(Producer):
     If there is only an earlier result to give, a session's one event is `Completed`.
     """
 
-    def __init__(self, database: Database, flow: Runnable, key: str, order: Order) -> None:
+    def __init__(
+        self, database: Database, flow: Runnable, key: str, order: Order, lease: Lease | None = None
+    ) -> None:
         super().__init__(flow, order.input, order.options, order.partial)
         self.earlier: Result[Any] | None = None
         """The last run's result, if there is nothing to do but give it again."""
@@ -92,7 +100,13 @@ class StoredRun(Producer):
         self._key = key
         self._order = order
         self._database = database
-        self._lease = Lease(database, key)
+        self._lease = lease or Lease(database, key)
+        self._found = Found(None, None, {})  # without its rows
+        self._number: int | None = None  # if it is a submitted run
+        self._last: Completed | Failed | None = None
+        self._mailbox = Mailbox(self._lease.token, self.hear)
+        self._stopping = trio.CancelScope()
+        self._lingering: set[str] = set()
         self._summary: Summary | None = None  # the last that was committed
         self._title: str | None = None
         self._line: Start | None = None  # the run that is being performed
@@ -110,9 +124,12 @@ class StoredRun(Producer):
         try:
             input, options = await self._take()
             start = Start(self.flow, input, options, channel, partial=self.partial, store=self)
-            if self._waiting is not None and start.invocation.slot is not None:
-                for message in self._waiting.sent:
+            self.start = start
+            if start.invocation.slot is not None and self.earlier is None:
+                start.invocation.slot.takes_messages = True
+                for message in self._waiting.sent if self._waiting else ():
                     start.invocation.slot.send(message, interrupt=False)
+                self._hear_letters(self._contents.rows.raw(LETTER))
             return start
         except BaseException:
             await self.give_up()
@@ -127,15 +144,28 @@ class StoredRun(Producer):
     def continuation(self) -> Continuation | None:
         return super().continuation() if self.earlier is None else self.earlier.continuation
 
-    def send(self, message: object, interrupt: bool) -> None:
+    def deliver(self, message: UserMessage, interrupt: bool) -> None:
         if self.earlier is not None:
             raise trio.ClosedResourceError(
                 "This key's run has ended. Give the message as an input."
             )
-        super().send(message, interrupt)
+        super().deliver(message, interrupt)
         if self._waiting is not None and self._line is not None:
             self._keep_waiting(self.started())
             self._line.invocation.run.save_soon()
+
+    def hear(self, letters: dict[str, bytes], is_stopped: bool, unwatched: float) -> None:
+        """See `Mailbox`. A letter that comes too late stays where it is, for the key's next run."""
+        if is_stopped:
+            self._stopping.cancel()
+        elif letters and self._line is not None and self.flow.converses:
+            invocation = self._line.invocation
+            if invocation.run.ending is None and not invocation.has_closed:
+                self._hear_letters(letters)
+
+    def _hear_letters(self, letters: dict[str, bytes]) -> None:
+        for letter in self._mailbox.take(letters, self._contents.rows):
+            self.deliver(letter.message, letter.interrupt)
 
     async def _take(self) -> tuple[object, Options]:
         """Take the key, and return the input and the options for the flow."""
@@ -147,6 +177,10 @@ class StoredRun(Producer):
         if found.owner is not None:
             self.options = attrs.evolve(self.options, owner=found.owner)
         options = self.options
+        self._found = attrs.evolve(found, rows={})
+        self._mailbox.mail = found.mail
+        if not is_new:
+            self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)
         self._turns = Turns(self._contents)
         off_the_loop = functools.partial(self._database.off_the_loop, size=self._contents.size)
@@ -168,8 +202,10 @@ class StoredRun(Producer):
             if stamp is not None:
                 self._turns.note(stamp)
         if snapshot is not None:
+            if self._number is not None:
+                self._lingering = {pending_slot(call.id) for call in contents_of(snapshot).pending}
             return snapshot, options
-        if found.state is None:
+        if not self._contents.rows.names(RESULT):
             raise ContinuationError(
                 f"Nothing is stored under the key {self._key!r:.80}, so there is nothing to go on "
                 "with. Give an input to start a run."
@@ -196,11 +232,16 @@ class StoredRun(Producer):
                 raise
             self._turns.keep_journal()
             self._contents.finish(output, start.invocation.usage)
+            self._conclude(output, start.invocation.usage)
             await self._save_the_end(start, "idle")
             return output
         except BaseException as error:
+            self._note_failure(error)
             if self._summary is not None and self._is_turned_away:
-                summary = attrs.evolve(self._summary, state="paused")  # as the run before was left
+                # The key is as the run before left it.
+                summary = attrs.evolve(
+                    self._summary, state="paused", run=self._found.run, end=self._end("failed")
+                )
                 await self._lease.release({WAITING: None}, summary)
             elif self._summary is not None:
                 await self._lease.release_if_possible(self._summarise(_state_after(error)))
@@ -218,10 +259,10 @@ class StoredRun(Producer):
         self._turns.follow(changes)
         if not self._has_begun:
             self._turns.archive_the_old()
-        self._contents.apply(changes)
+        self._contents.apply(self._sparing_pending_calls(changes))
         self._follow_history(_settled_messages(self._line))
-        self._unwritten |= self._contents.rows.take_writes()
-        summary = Summary("unfinished", self.options.owner, self._title)
+        self._unwritten |= self._take_writes()
+        summary = Summary("unfinished", self.options.owner, self._title, run=self._number)
         try:
             if not self._lease.is_held:  # a message that was sent just as the run ended
                 await self._lease.release(self._unwritten)
@@ -247,6 +288,32 @@ class StoredRun(Producer):
 
     async def give_up(self) -> None:
         await self._lease.release_if_possible()
+
+    def _take_writes(self, *, sweep: bool = False) -> Writes:
+        return self._contents.rows.take_writes(sweep=sweep)
+
+    def _sparing_pending_calls(self, changes: Changes) -> Changes:
+        """A replay forgets them until it comes to them again. Meanwhile they can be decided."""
+        if not self._lingering:
+            return changes
+        self._lingering -= {slot for slot, part in changes.items() if part is not None}
+        return {slot: part for slot, part in changes.items() if slot not in self._lingering}
+
+    def _conclude(self, output: object, usage: Usage) -> None:
+        self._last = Completed(self.flow.name, (self.flow.name,), output, usage)
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self._last = Failed(self.flow.name, (self.flow.name,), error)
+
+    def _end(self, state: str) -> RunEnd | None:
+        """What to record of a submitted run that is left in that state."""
+        if self._number is None or state == "interrupted":
+            return None
+        outcome = None
+        if self._last is not None and state in ("idle", "failed"):
+            outcome = write_events([self._last], self.flow.classes)
+        return RunEnd(self._number, state, outcome, self._found.mail)
 
     @property
     def _is_turned_away(self) -> bool:
@@ -316,7 +383,9 @@ class StoredRun(Producer):
     def _summarise(self, state: str) -> Summary:
         assert self._line is not None
         usage = self._contents.earlier_usage + self._line.invocation.usage
-        return Summary(state, self.options.owner, self._title, usage)
+        return Summary(
+            state, self.options.owner, self._title, usage, self._number, self._end(state)
+        )
 
     def _take_post(self, stamp: Stamp) -> tuple[object, Options] | None:
         """For a post that repeats or regenerates a turn, what `_take` returns."""
@@ -352,6 +421,9 @@ class StoredRun(Producer):
         if snapshot is not None and not is_resumed and self._is_repeat_of(snapshot):
             return snapshot, attrs.evolve(self.options, continuation=None)
         contents.check_owns_no_jobs(self._key)
+        self._mailbox.set_aside(contents.rows.raw(LETTER), before=self._number)
+        if self._found.state == "stopped":
+            snapshot = None  # it was abandoned on purpose, and its decisions with it
         is_chat = order.turn is not None  # whose user has no `restart`, and so is never refused
         if snapshot is not None and not (self.flow.converses or is_chat):
             raise ContinuationError(
@@ -420,10 +492,9 @@ class StoredRun(Producer):
             conversation = conversation or earlier
         elif conversation is None:
             conversation = contents.conversation()
-        if self._overtaken and conversation is not None:
-            conversation = attrs.evolve(
-                conversation, unheard=conversation.unheard + self._overtaken
-            )
+        if unheard := self._overtaken + self._mailbox.take_early(contents.rows):
+            conversation = conversation or EMPTY
+            conversation = attrs.evolve(conversation, unheard=conversation.unheard + unheard)
         contents.count_the_last_run()
         contents.rows.drop(ITEM)
         contents.clear_run()
@@ -444,14 +515,22 @@ class StoredRun(Producer):
                 except AgentError as error:
                     start.invocation.run.end(error)
 
+        self._stopping = trio.CancelScope()
         async with open_nursery() as nursery:
             nursery.start_soon(renew)
+            nursery.start_soon(self._mailbox.listen, self._database, id_of(self._key))
             token = RUNNING_UNDER.set((self._database, id_of(self._key)))
             try:
-                output = await start.perform()
+                with self._stopping:
+                    output = await start.perform()
             finally:
                 RUNNING_UNDER.reset(token)
                 renewing.cancel()
+                nursery.cancel_scope.cancel()
+        if self._stopping.cancelled_caught:
+            error = stopped(self._key)
+            error.usage, error.continuation = start.invocation.usage, start.continuation()
+            raise error
         return output
 
     async def _save_the_end(self, start: Start, state: str) -> None:
@@ -467,7 +546,7 @@ class StoredRun(Producer):
         self._left_as = state
 
     async def _release(self, state: str) -> None:
-        self._unwritten |= self._contents.rows.take_writes(sweep=True)
+        self._unwritten |= self._take_writes(sweep=True)
         await self._lease.release(self._unwritten, self._summarise(state))
         self._unwritten = {}
 
@@ -475,7 +554,10 @@ class StoredRun(Producer):
         run = start.invocation.run
         if not self._is_in_step or run.has_completed:  # it is the storing that has failed
             return
+        self._note_failure(error)
         if isinstance(error, RunPaused) and error is run.ending:
+            if not run.pause.is_requested:  # or the replay may not have come to them
+                self._contents.apply(dict.fromkeys(self._lingering))
             await self._save_the_end(start, "paused")
         elif isinstance(error, InvalidDecision) and error.call is not None:
             # Whoever approved it cannot go back to an earlier snapshot, so we do it for them.

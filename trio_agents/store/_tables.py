@@ -9,13 +9,17 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from trio_agents._values.stored import from_stored, to_stored
-from trio_agents._values.usage import Usage
+
+T = TypeVar("T")
 
 FORMAT = 2
+LOG_SECONDS = 120
+"""For how long a run's log outlasts its end."""
 
 METADATA = sa.MetaData()
 
@@ -40,6 +44,8 @@ KEYS = sa.Table(
     sa.Column("updated", sa.BigInteger),  # in microseconds, so that a page's end compares exactly
     sa.Column("usage", sa.LargeBinary),
     sa.Column("sent", sa.BigInteger),  # in PostgreSQL, the number of the holder's last commit
+    sa.Column("run", sa.BigInteger),  # the submitted run that its journal or result is of, if any
+    sa.Column("mail", sa.BigInteger),  # counts, and so numbers, all that is posted to it
     sa.Column("stop", sa.Text),  # the holder that has been asked to stop
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
@@ -103,11 +109,7 @@ QUOTAS = sa.Table(
         for unit in ["requests", "tool_calls", "tokens", "cost"]
     ],
 )
-
-# The next three are for runs that outlive their callers. Others than a key's holder write to the
-# first two, which is why they are not among its rows.
-
-# A key's queue of inputs, and then the outcomes of its recent runs.
+# A key's submitted runs: its queue, and the outcomes of the recent ones. See `_queue`.
 RUNS = sa.Table(
     "trio_agents_runs",
     METADATA,
@@ -115,34 +117,24 @@ RUNS = sa.Table(
     sa.Column("number", sa.BigInteger, primary_key=True),
     sa.Column("id", sa.LargeBinary, nullable=False),
     sa.Column("text", sa.LargeBinary, nullable=False),
-    sa.Column("flow", sa.LargeBinary, nullable=False),  # the digest of its name
-    sa.Column("shape", sa.LargeBinary),  # the digest of its shape, once it has begun
+    sa.Column("flow", sa.LargeBinary, nullable=False),
+    sa.Column("shape", sa.LargeBinary),  # a digest, of the flow that last had it
+    # "queued" until it has ended, also while it is being served. Then "idle" if it completed, or
+    # "paused", "failed" or "stopped".
     sa.Column("state", sa.Text, nullable=False),
+    sa.Column("holder", sa.Text),  # who last claimed it, unless they gave it up in good order
+    sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),
     sa.Column("deaths", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("woken", sa.BigInteger),  # the key's mail at its last decision
     sa.Column("submitted", sa.Double, nullable=False),
     sa.Column("ended", sa.Double),
+    sa.Column("sweep", sa.Double),  # when to see whether its log can go
     sa.Column("input", sa.LargeBinary),
-    sa.Column("outcome", sa.LargeBinary),  # or why it waits
+    sa.Column("outcome", sa.LargeBinary),
     sa.Index("trio_agents_runs_by_id", "key_id", "id", unique=True),
-    sa.Index("trio_agents_runs_by_state", "state", "flow", "submitted"),
-)
-# Messages and decisions that the holder has yet to take.
-INBOX = sa.Table(
-    "trio_agents_inbox",
-    METADATA,
-    sa.Column("key_id", sa.LargeBinary, primary_key=True),
-    sa.Column("number", sa.BigInteger, primary_key=True),
-    sa.Column("id", sa.LargeBinary, nullable=False, unique=True),  # so that it is added once
-    sa.Column("data", sa.LargeBinary, nullable=False),
-)
-# What watchers read. A row may hold many events.
-EVENTS = sa.Table(
-    "trio_agents_events",
-    METADATA,
-    sa.Column("key_id", sa.LargeBinary, primary_key=True),
-    sa.Column("run", sa.BigInteger, primary_key=True),
-    sa.Column("number", sa.BigInteger, primary_key=True),
-    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Index("trio_agents_runs_by_key", "key_id", "state", "number"),
+    sa.Index("trio_agents_runs_by_flow", "state", "flow", "submitted"),
+    sa.Index("trio_agents_runs_by_sweep", "sweep"),
 )
 
 # A row's name says which shelf it is on.
@@ -150,6 +142,8 @@ ARCHIVE = "~"
 """A chat's older turns."""
 CUTS = "!"
 """See `_transcript`."""
+LOG = "@"
+"""See `_log`. Each run's log is a shelf of its own."""
 MARK = "?"
 """Says that something is in the archive. Each is a shelf of its own, and so can be read alone."""
 
@@ -160,9 +154,13 @@ NOW = {
 }
 
 
+IS_QUEUED = f"EXISTS (SELECT 1 FROM {RUNS.name} WHERE key_id = k.id AND state = 'queued')"
+"""Whether the key ``k`` has a submitted run that is waiting, or being served."""
+
+
 def shelf_of(name: str) -> str:
-    if name[0] == MARK:
-        return name
+    if name[0] in (MARK, LOG):
+        return name.partition("/")[0]
     return name[0] if name[0] in (ARCHIVE, CUTS) else ""
 
 
@@ -179,16 +177,16 @@ def delete_keys(connection: sa.Connection, ids: Sequence[bytes]) -> None:
     connection.execute(
         ROWS.delete().where(shelves), [{"low": id, "high": id + b"\xff"} for id in ids]
     )
-    for table in RUNS, INBOX, EVENTS:
-        connection.execute(table.delete().where(table.c.key_id.in_(ids)))
+    connection.execute(RUNS.delete().where(RUNS.c.key_id.in_(ids)))
 
 
-def write_usage(usage: Usage) -> bytes:
-    return json.dumps(to_stored(usage, 1)).encode()
+def write_value(value: object) -> bytes:
+    """For a value of ours that stands alone, and shares no links or pieces with a key's rows."""
+    return json.dumps(to_stored(value, 1)).encode()
 
 
-def read_usage(data: bytes) -> Usage:
-    return from_stored(json.loads(data), Usage, 1, "usage")
+def read_value(data: bytes, cls: type[T]) -> T:
+    return from_stored(json.loads(bytes(data)), cls, 1, cls.__name__.lower())
 
 
 def to_bytes(text: str) -> bytes:

@@ -25,7 +25,7 @@ import sqlalchemy as sa
 from trio_agents.store._database import Database
 from trio_agents.store._engine import LOCK_SECONDS
 from trio_agents.store._rows import Writes
-from trio_agents.store._tables import KEYS, ROWS, shelf_of
+from trio_agents.store._tables import IS_QUEUED, KEYS, LOG_SECONDS, ROWS, RUNS, shelf_of
 
 _ROWS_AT_ONCE = 500
 _SENT = itertools.count(1)
@@ -60,6 +60,20 @@ class Seen:
     owner: bytes | None = None
     holder: str | None = None
     seconds_left: float = 0
+    run: int | None = None
+    mail: int = 0
+    is_queued: bool = False
+
+
+@attrs.frozen
+class RunEnd:
+    """How its holder leaves a submitted run."""
+
+    number: int
+    state: str
+    outcome: bytes | None
+    mail: int
+    """The key's, when it was taken. A later decision keeps the run from staying paused."""
 
 
 @attrs.define(eq=False, repr=False)
@@ -80,6 +94,8 @@ class Commit:
     owner_id: bytes | None = None
     title: bytes | None = None
     usage: bytes | None = None
+    run: int | None = None
+    end: RunEnd | None = None
 
     @property
     def lock(self) -> object:
@@ -115,17 +131,20 @@ def _read(connection: sa.Connection, now: str, looks: list[Look]) -> Iterator[Se
     places = [[look.id, *(look.id + shelf.encode() for shelf in look.shelves)] for look in looks]
     # One statement, so that it sees one moment without a lock.
     query = sa.text(
-        f"SELECT id, state, owner, holder, expires - {now} FROM {KEYS.name} WHERE id IN :ids"
-        f" UNION ALL SELECT key_id, name, data, NULL, NULL FROM {ROWS.name} WHERE key_id IN :places"
+        f"""SELECT id, state, owner, holder, expires - {now}, run, coalesce(mail, 0),
+                mail IS NOT NULL AND {IS_QUEUED}
+            FROM {KEYS.name} AS k WHERE id IN :ids
+            UNION ALL SELECT key_id, name, data, NULL, NULL, NULL, NULL, NULL
+            FROM {ROWS.name} WHERE key_id IN :places"""
     ).bindparams(sa.bindparam("ids", expanding=True), sa.bindparam("places", expanding=True))
     given = {"ids": [look.id for look in looks], "places": list(itertools.chain(*places))}
-    keys = {}
+    keys: dict[bytes, tuple[Any, ...]] = {}
     rows: dict[bytes, dict[str, bytes]] = {place: {} for place in given["places"]}
-    for id, name, data, holder, left in connection.execute(query, given).all():
+    for id, name, data, holder, left, *mail in connection.execute(query, given).all():
         if left is None:
             rows[bytes(id)][name] = bytes(data)
         else:
-            keys[bytes(id)] = name, None if data is None else bytes(data), holder, left
+            keys[bytes(id)] = name, None if data is None else bytes(data), holder, left, *mail
     for look, own in zip(looks, places, strict=True):
         found = {name: data for place in own for name, data in rows[place].items()}
         yield Seen(found, *keys.get(look.id, ()))
@@ -136,15 +155,30 @@ def _changes(job: Commit) -> Iterator[tuple[bytes, str, bytes | None]]:
         yield job.id + shelf_of(name).encode(), name, data
 
 
+def _ends(jobs: list[Commit]) -> list[tuple[object, ...]]:
+    return [(job.id, *attrs.astuple(job.end)) for job in jobs if job.end is not None]
+
+
 # Both dialects join the table of keys, ``k``, with a table of jobs, ``j``.
 _TAKE_FIELDS = "id", "token", "seconds", "only_to_resume", "text", "owner", "owner_id"
-_COMMIT_FIELDS = "id", "token", "seconds", "state", "owner", "owner_id", "title", "usage"
+_COMMIT_FIELDS = "id", "token", "seconds", "state", "owner", "owner_id", "title", "usage", "run"
+_END_FIELDS = "id", "number", "state", "outcome", "mail"
 _CAN_TAKE = """k.id = j.id AND (k.holder = j.token OR k.expires <= {now})
     AND (NOT j.only_to_resume OR k.state <> 'idle')"""
-_DESCRIBE = """state = coalesce(j.state, k.state), usage = coalesce(j.usage, k.usage),
+# Whoever stops a run marks it at once, in case its holder is dead. Only a result undoes that.
+_DESCRIBE = """usage = coalesce(j.usage, k.usage),
+    state = CASE WHEN j.state IS NULL OR k.stop = j.token AND j.state <> 'idle' THEN k.state
+        ELSE j.state END,
+    run = CASE WHEN j.state IS NULL THEN k.run ELSE j.run END,
     owner = coalesce(k.owner, j.owner), owner_id = coalesce(k.owner_id, j.owner_id),
     title = coalesce(k.title, j.title),
     updated = CASE WHEN j.state IS NULL THEN k.updated ELSE CAST({now} * 1e6 AS bigint) END"""
+_END_RUNS = f"""UPDATE {RUNS.name} AS r
+    SET state = CASE WHEN r.state = 'stopped' AND e.state <> 'idle' THEN r.state
+            WHEN e.state = 'paused' AND r.woken > e.mail THEN 'queued' ELSE e.state END,
+        input = CASE WHEN e.state = 'queued' THEN r.input END, outcome = e.outcome,
+        holder = NULL, deaths = 0, ended = {{now}}, sweep = {{now}} + {LOG_SECONDS}
+    FROM {{ends}} WHERE r.key_id = e.id AND r.number = e.number"""
 _ADD_KEYS = f"""INSERT INTO {KEYS.name} (id, text, owner, owner_id, holder, expires, updated)
     SELECT id, text, owner, owner_id, token, {{now}} + seconds, CAST({{now}} * 1e6 AS bigint)
     FROM {{jobs}}
@@ -178,6 +212,7 @@ class _Sqlite:
         describe = f"""UPDATE {KEYS.name} AS k SET {_DESCRIBE.format(now=now)}
             FROM {self._table(_COMMIT_FIELDS)} WHERE k.id = j.id"""
         self._run(describe, [[getattr(j, f) for f in _COMMIT_FIELDS] for j in jobs if j.state])
+        self._run(_END_RUNS.format(now=now, ends=self._table(_END_FIELDS, "e")), _ends(jobs))
         empty = [[job.id] for job in jobs if job.seconds < 0 and not job.state]
         self._run(f"DELETE FROM {KEYS.name} WHERE id IN (<values>) AND state IS NULL", empty)
         changes = [change for job in jobs for change in _changes(job)]
@@ -187,9 +222,9 @@ class _Sqlite:
         return {job.id: True for job in jobs}
 
     @staticmethod
-    def _table(fields: Sequence[str]) -> str:
+    def _table(fields: Sequence[str], name: str = "j") -> str:
         columns = [f"column{number} AS {field}" for number, field in enumerate(fields, 1)]
-        return f"(SELECT {', '.join(columns)} FROM (<values>)) AS j"
+        return f"(SELECT {', '.join(columns)} FROM (<values>)) AS {name}"
 
     def _run(self, statement: str, rows: Sequence[Sequence[object]]) -> int:
         count = 0
@@ -226,6 +261,7 @@ class _Postgresql:
         is_ours = "k.id = j.id AND k.holder = j.token"
         is_next = f"{is_ours} AND coalesce(k.sent, 0) < :sent"
         is_empty = "j.seconds < 0 AND j.state IS NULL AND k.state IS NULL"
+        ends = f"(SELECT * FROM ({self._table(_END_FIELDS, 'ends')}) AS e JOIN renewed USING (id))"
         statement = f"""{self._opening(_COMMIT_FIELDS)},
             renewed AS (
                 UPDATE {KEYS.name} AS k
@@ -240,13 +276,15 @@ class _Postgresql:
             dropped AS (
                 DELETE FROM {ROWS.name} AS r USING c
                 WHERE c.data IS NULL AND r.key_id = c.key_id AND r.name = c.name),
-            put AS ({put})
+            put AS ({put}),
+            ended AS ({_END_RUNS.format(now=now, ends=f"{ends} AS e")})
             SELECT id, true FROM done
             UNION ALL SELECT k.id, NULL FROM {KEYS.name} AS k, j
                 WHERE {is_ours} AND k.id NOT IN (SELECT id FROM done)"""
         rows = [[getattr(job, field) for field in _COMMIT_FIELDS] for job in jobs]
         changes = [(job.id, *change) for job in jobs for change in _changes(job)]
         given = {"jobs": self._json(rows), "changes": self._json(changes), "sent": next(_SENT)}
+        given["ends"] = self._json(_ends(jobs))
         return {bytes(id): ours for id, ours in self._connection.execute(sa.text(statement), given)}
 
     def _opening(self, fields: Sequence[str]) -> str:
@@ -260,6 +298,7 @@ class _Postgresql:
     def _table(fields: Sequence[str], parameter: str) -> str:
         kinds = {"seconds": "double precision", "only_to_resume": "boolean"}
         kinds |= dict.fromkeys(["token", "state", "name"], "text")
+        kinds |= dict.fromkeys(["run", "number", "mail"], "bigint")
         columns = [
             f"CAST(value ->> {at} AS {kinds[field]}) AS {field}"
             if field in kinds

@@ -42,7 +42,7 @@ from trio_agents.web._screen import PageScreen, View, redact
 
 if TYPE_CHECKING:
     from trio_agents.store import Bound, Store
-    from trio_agents.store._store import Binding
+    from trio_agents.store._binding import Binding
     from trio_agents.store._turns import Stamp
 
 BUSY_SECONDS = 1.0
@@ -167,7 +167,7 @@ class Chat:
         live.add(self)
 
     def _bind(self, user: str | int | UUID, thread: str) -> Binding:
-        from trio_agents.store._store import binding_of
+        from trio_agents.store._bound import binding_of
 
         key = json.dumps([self._name, str(user), thread], ensure_ascii=False)
         options: RunOptions = {**self._options, "owner": user}

@@ -252,5 +252,5 @@ async def test_a_transcript_does_not_say_that_a_call_which_waits_was_interrupted
 
 
 async def test_find_takes_only_the_states_that_a_key_can_have(where):
-    with pytest.raises(CompositionError, match=r"one of \('running', 'paused', 'idle', 'failed', "):
-        await Store(where).find(state="queued")
+    with pytest.raises(CompositionError, match=r"one of \('queued', 'running', 'paused', "):
+        await Store(where).find(state="unfinished")

@@ -29,7 +29,7 @@ from trio_agents import (
     tool,
 )
 from trio_agents.models import TextDelta
-from trio_agents.store import LeaseLost, Store
+from trio_agents.store import LeaseLost, Stopped, Store
 from trio_agents.store._tables import METADATA, id_of
 from trio_agents.testing import ScriptedModel
 
@@ -119,7 +119,17 @@ async def test_erasing_an_owner_leaves_the_tables_as_they_were_before_them(where
     assert everything(where) == before
 
 
-async def test_an_erased_run_writes_nothing_more(where):
+@pytest.fixture
+def too_late_to_stop(monkeypatch):
+    """As if the run had taken its key just after `erase` looked for runs to stop."""
+
+    async def miss(address, run_id):
+        pass
+
+    monkeypatch.setattr("trio_agents.store._status.stop", miss)
+
+
+async def test_an_erased_run_writes_nothing_more(where, too_late_to_stop):
     store, gate = Store(where), Gate()
 
     async def erase():
@@ -163,13 +173,15 @@ async def test_a_request_in_flight_adds_no_spending_to_an_erased_owner(where, is
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(erase)
-        with contextlib.suppress(LeaseLost):
+        with contextlib.suppress(Stopped):
             await flow.run("Hi", owner="ann", middleware=[store.quota(Budget(), per="day")])
     assert [name for name, rows in everything(where).items() if rows] == ["trio_agents_version"]
 
 
 @pytest.mark.parametrize("moment", [RequestStarted, ToolStarted])
-async def test_an_effect_about_to_start_leaves_nothing_of_an_erased_owner(where, moment):
+async def test_an_effect_about_to_start_leaves_nothing_of_an_erased_owner(
+    where, moment, too_late_to_stop
+):
     store = Store(where)
     flow = agent("a", ToolCall("remember", {"text": "A"}), "Ok.", tools=store.memory())
     quotas = [store.quota(Budget(), per="day")] * (moment is RequestStarted)

@@ -1,0 +1,832 @@
+"""Submitted runs. Each `Store` stands for a process, since two share nothing but the database."""
+
+import contextlib
+import dataclasses
+import datetime
+import logging
+
+import pytest
+import trio
+
+from tests.store.helpers import Gate, clerk, parrot, rows, sql, texts
+from trio_agents import (
+    Agent,
+    AgentError,
+    Budget,
+    BudgetExceeded,
+    Completed,
+    CompositionError,
+    Context,
+    ContinuationError,
+    Failed,
+    Paused,
+    Progress,
+    RunPaused,
+    StageFinished,
+    StageStarted,
+    Token,
+    ToolCall,
+    ToolStarted,
+    stage,
+    tool,
+)
+from trio_agents.messages import ToolMessage, UserMessage
+from trio_agents.middleware import Blocked, Guard
+from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue
+from trio_agents.store._nearby import nearby
+from trio_agents.testing import ScriptedModel
+
+WORDS = [f"w{number} " for number in range(40)]
+
+
+@pytest.fixture
+def process(where, autojump_clock):
+    def make(**options):
+        store = Store(where, **options)
+        store._database.clock, store._database.uses_threads = trio.current_time, False
+        return store
+
+    return make
+
+
+@contextlib.asynccontextmanager
+async def serving_until_killed(store, *flows, **options):
+    """After its body, nothing more of this process reaches the database."""
+
+    def unreachable(work, atomic):
+        raise _database.Setback("killed", may_pass=False)
+
+    async with store.serve(*flows, drain=0, **options):
+        yield
+        store._database._use = unreachable
+
+
+def talker(pace=0.1):
+    """An agent that says `WORDS`, at that pace."""
+
+    class Paced(ScriptedModel):
+        async def respond(self, request, emit):
+            async def slowly(piece):
+                await trio.sleep(pace)
+                await emit(piece)
+
+            return await super().respond(request, slowly)
+
+    return Agent("talker", model=Paced("".join(WORDS), repeat=True))
+
+
+def steps(done, seconds=1):
+    """A flow of three steps, which note their keys as they start."""
+
+    def step(name):
+        async def perform(value: int, ctx: Context) -> int:
+            done.append((name, ctx.idempotency_key))
+            await trio.sleep(seconds)
+            return value + 1
+
+        return stage(perform).named(name)
+
+    return step("a") >> step("b") >> step("c")
+
+
+def listener(heard, seconds=5):
+    """An agent that works once for each input, and notes the user's messages in its requests."""
+
+    @tool
+    async def work() -> str:
+        await trio.sleep(seconds)
+        return "Worked."
+
+    def reply(request):
+        messages = request.continuation.messages
+        heard[:] = [message.text for message in messages if isinstance(message, UserMessage)]
+        latest = next(each for each in reversed(messages) if not isinstance(each, UserMessage))
+        return "Done." if isinstance(latest, ToolMessage) else ToolCall("work", {})
+
+    def first(request):
+        messages = request.continuation.messages
+        if all(isinstance(message, UserMessage) for message in messages):
+            return ToolCall("work", {})
+        return reply(request)
+
+    return Agent("listener", model=ScriptedModel(first, repeat=True), tools=[work])
+
+
+async def watched(bound, **which):
+    async with bound.watch(**which) as events:
+        return [event async for event in events]
+
+
+def shown(events):
+    """The text that a page would be left with."""
+    text = ""
+    for event in events:
+        if isinstance(event, Token):
+            text += event.text
+        elif isinstance(event, StageFinished) and event.outcome == "cancelled":
+            text = ""
+    return text
+
+
+async def state_of(bound):
+    return (await bound.status()).state
+
+
+# Submitting and serving
+
+
+async def test_a_submitted_run_waits_for_a_block_and_its_result_is_read_anywhere(
+    process, autojump_clock
+):
+    flow = parrot()
+    report = process().bind(flow, "report", owner="ann")
+    run_id = await report.submit("Hello")
+    status = await report.status()
+    assert (status.state, status.owner) == ("queued", "ann")
+    assert "'parrot'" in status.reason
+    assert [each.key for each in await process().find(state="queued")] == ["report"]
+    async with process().serve(flow):
+        result = await report.result(run_id=run_id)
+    assert result.output == "Hello"
+    assert texts(result.continuation) == ["Hello", "Hello"]
+    assert (result.usage.requests, await state_of(report)) == (1, "idle")
+    assert await process().find(state="queued") == []
+
+
+async def test_a_block_takes_the_oldest_runs_first_and_no_more_than_its_limit(
+    process, autojump_clock
+):
+    order, at_once = [], []
+
+    @stage
+    async def work(number: int, ctx: Context) -> str:
+        order.append(number)
+        at_once.append(len(order) - len(ended))
+        await trio.sleep(1 + number / 10)
+        ended.append(number)
+        return ctx.owner
+
+    ended, store = [], process()
+    keys = [store.bind(work, str(9 - number), owner=number) for number in range(7)]
+    for number, key in enumerate(keys):
+        await key.submit(number)
+        await trio.sleep(0.01)
+    async with process().serve(work, limit=2):
+        assert [(await key.result()).output for key in keys] == [*"0123456"]
+    assert (sorted(order[:2]), order[2:], max(at_once)) == ([0, 1], [2, 3, 4, 5, 6], 2)
+
+
+async def test_a_keys_runs_go_in_order_and_a_known_id_adds_nothing(process, autojump_clock):
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    for text in "one", "two", "one", "three":
+        assert await chat.submit(text, run_id=text) == text
+    async with process().serve(flow), process().serve(flow):
+        last = await chat.result()
+        await chat.submit("again", run_id="two")
+        assert (await chat.result(run_id="two")).output == "two"
+    assert texts(last.continuation)[::2] == ["one", "two", "three"]
+    assert await state_of(chat) == "idle"
+
+
+async def test_a_caller_cannot_jump_the_queue_but_can_wait_for_it(process, autojump_clock):
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    await chat.submit("first")
+    with pytest.raises(Busy, match="submit"):
+        await chat.run("second")
+    async with process().serve(flow):
+        assert (await chat.run()).output == "first"
+    await chat.run("second")
+    await trio.sleep(1)
+    await chat.run("third")
+    assert (await chat.result()).output == "third"
+    assert [type(event) for event in await watched(chat)] == [Completed]
+
+
+async def test_a_failure_is_stored_and_submitting_nothing_goes_on_from_it(
+    process, autojump_clock, caplog
+):
+    done = []
+
+    @stage
+    async def flaky(value: int) -> int:
+        if not caplog.records:
+            raise KeyError("gone")
+        return value
+
+    flow = steps(done) >> flaky
+    job = process().bind(flow, "job")
+    async with process().serve(flow):
+        run_id = await job.submit(0)
+        with pytest.raises(KeyError, match="gone"):
+            await job.result()
+        assert await state_of(job) == "failed"
+        assert caplog.records[0].levelno == logging.ERROR
+        await job.submit(10)
+        with pytest.raises(ContinuationError, match="restart=True"):
+            await job.result()
+        assert await job.submit() == run_id
+        assert (await job.result()).output == 3
+    assert len(done) == 3
+
+
+async def test_the_blocks_options_bind_each_run(process, autojump_clock):
+    paid = []
+    flow = clerk(paid)
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow, approver=lambda call: True, budget=Budget(requests=1)):
+        await desk.submit("Refund me")
+        with pytest.raises(BudgetExceeded):
+            await desk.result()
+    assert paid == [5]
+
+
+async def test_what_cannot_work_is_refused_at_once(process, autojump_clock):
+    store, flow = process(), parrot()
+    with pytest.raises(CompositionError, match="two flows named 'parrot'"):
+        store.serve(flow, parrot().timeout(5))
+    with pytest.raises(CompositionError, match="owner="):
+        store.serve(flow, owner="ann")
+    key = store.bind(flow, "key", owner="ann")
+    for unknown in key.submit, key.result:
+        with pytest.raises(ContinuationError, match="Nothing is stored"):
+            await unknown()
+    with pytest.raises(ContinuationError, match="cannot be stored"):
+        await key.submit(object())
+    await key.submit("Hello")
+    with pytest.raises(ContinuationError, match="No recent run with the id 'other'"):
+        await key.result(run_id="other")
+    stranger = store.bind(flow, "key", owner="bob")
+    for act in stranger.submit, stranger.result, stranger.stop, lambda: stranger.send("Hi"):
+        with pytest.raises(ContinuationError, match="another owner"):
+            await act()
+    assert await state_of(key) == "queued"
+
+
+async def test_a_queue_has_a_limit_and_old_outcomes_are_forgotten(
+    process, autojump_clock, monkeypatch
+):
+    monkeypatch.setattr(_queue, "MAX_QUEUED", 4)
+    monkeypatch.setattr(_queue, "KEPT_OUTCOMES", 2)
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    for text in "abcd":
+        await chat.submit(text, run_id=text)
+    with pytest.raises(Busy, match="4 runs queued"):
+        await chat.submit("e")
+    async with process().serve(flow):
+        await trio.sleep(150)
+    assert (await chat.result(run_id="c")).output == "c"
+    with pytest.raises(ContinuationError, match="No recent run"):
+        await chat.result(run_id="b")
+
+
+# Deploys and deaths
+
+
+@pytest.mark.parametrize("leave", ["return", "raise", "cancel"])
+async def test_a_deploy_repeats_nothing_however_the_block_is_left(process, autojump_clock, leave):
+    done = []
+    flow = steps(done)
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    with contextlib.suppress(KeyError), trio.CancelScope() as scope:
+        async with process().serve(flow):
+            await trio.sleep(1.5)
+            if leave == "raise":
+                raise KeyError
+            if leave == "cancel":
+                scope.cancel()
+                await trio.sleep_forever()
+    assert ([name for name, _ in done], await state_of(job)) == (["a", "b"], "queued")
+    assert await process().keys("paused") == []
+    left = trio.current_time()
+    async with process().serve(flow):
+        assert (await job.result()).output == 3
+    assert [name for name, _ in done] == ["a", "b", "c"]
+    assert trio.current_time() - left < 2
+
+
+async def test_a_step_that_outlasts_the_drain_is_cancelled_and_runs_again_with_its_key(
+    process, autojump_clock
+):
+    done = []
+    flow = steps(done, seconds=10)
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    for _ in range(5):  # which are not deaths
+        async with process().serve(flow, drain=2):
+            await trio.sleep(1)
+            left = trio.current_time()
+        assert trio.current_time() - left == pytest.approx(2)
+    async with process().serve(flow):
+        assert (await job.result()).output == 3
+    assert (len(done), len(set(done))) == (8, 3)
+
+
+async def test_a_changed_flow_gets_new_runs_and_its_former_version_the_unfinished(
+    process, autojump_clock
+):
+    done = []
+    old = steps(done)
+    new = stage(lambda value: value + 100).named("first") >> steps(done)
+    begun, fresh = process().bind(old, "begun"), process().bind(old, "fresh")
+    await begun.submit(0)
+    async with process().serve(old):
+        await trio.sleep(0.5)
+    await fresh.submit(0)
+    async with process().serve(new):
+        assert (await fresh.result()).output == 103
+        assert "earlier=" in (await begun.status()).reason
+    await fresh.submit(0)
+    async with process().serve(new, earlier=[old]):
+        assert ((await begun.result()).output, (await fresh.result()).output) == (3, 103)
+
+
+async def test_after_a_kill_only_what_was_in_flight_runs_again(process, autojump_clock):
+    done = []
+    flow = steps(done)
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    async with serving_until_killed(process(lease=5), flow):
+        await trio.sleep(1.5)
+    async with process().serve(flow):
+        assert (await job.result()).output == 3
+    assert [name for name, _ in done] == ["a", "b", "b", "c"]
+    assert done[1] == done[2]
+
+
+@pytest.mark.parametrize(("lifetime", "kills"), [(0.5, 3), (1.5, 2)])
+async def test_three_deaths_with_no_step_between_fail_a_run(
+    process, autojump_clock, lifetime, kills
+):
+    done = []
+    flow = steps(done) >> steps(done).named("more")
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    for _ in range(3):
+        async with serving_until_killed(process(lease=5), flow):
+            await trio.sleep(lifetime)
+        await trio.sleep(6)
+    async with process().serve(flow):
+        if kills == 3:
+            with pytest.raises(AgentError, match="3 processes in a row died"):
+                await job.result()
+            assert (await state_of(job), len(done)) == ("failed", 3)
+            await job.submit()
+        assert (await job.result()).output == 6
+
+
+async def test_a_run_that_kills_processes_takes_no_other_with_it(process, autojump_clock):
+    @stage
+    async def long(value: int) -> int:
+        await trio.sleep(10)
+        return value
+
+    jobs = [process().bind(long, key) for key in "abc"]
+    for job in jobs:
+        await job.submit(1)
+        await trio.sleep(0.01)
+    for _ in range(3):
+        async with serving_until_killed(process(lease=5), long):
+            await trio.sleep(2)
+        await trio.sleep(6)
+    async with process().serve(long):
+        await trio.sleep(30)
+    assert [await state_of(job) for job in jobs] == ["failed", "idle", "idle"]
+
+
+# Watching
+
+
+@pytest.mark.parametrize("is_here", [True, False])
+async def test_a_watcher_that_joins_at_any_moment_gets_the_same_text_once(
+    process, autojump_clock, is_here
+):
+    flow, server = talker(), process()
+    talk = (server if is_here else process()).bind(flow, "talk")
+    seen = []
+
+    async def join(delay):
+        await trio.sleep(delay)
+        seen.append(await watched(talk))
+
+    await talk.submit("Speak")
+    async with server.serve(flow), trio.open_nursery() as nursery:
+        for delay in 0, 0.05, 0.7, 2.01, 3.9, 4.2, 100:
+            nursery.start_soon(join, delay)
+    assert [shown(events) for events in seen] == ["".join(WORDS)] * 7
+    kinds = {tuple(type(e) for e in events if not isinstance(e, Token)) for events in seen}
+    assert [(each[0], each[-1]) for each in kinds] == [(StageStarted, Completed)]
+
+
+@pytest.mark.parametrize(("is_here", "latest"), [(True, 0), (False, 0.25)])
+async def test_tokens_reach_a_watcher_as_they_come(process, autojump_clock, is_here, latest):
+    flow, server = talker(pace=0.3), process()
+    talk = (server if is_here else process()).bind(flow, "talk")
+    await talk.submit("Speak")
+    began = trio.current_time()
+    async with server.serve(flow), talk.watch() as events:
+        times = [trio.current_time() async for event in events if isinstance(event, Token)]
+    delays = [time - began - 0.3 * number for number, time in enumerate(times, 1)]
+    assert len(delays) >= 40
+    assert max(delays[1:]) <= latest + 1e-6
+
+
+async def test_a_stalled_watcher_holds_up_nothing_and_the_run_keeps_few_events(
+    process, autojump_clock
+):
+    kept = []
+
+    @stage
+    async def chatter(count: int, ctx: Context) -> None:
+        for number in range(count):
+            await ctx.emit(number)
+        [log] = nearby(server._database).logs.values()
+        kept.append(sum(map(len, log.rows.values())))
+
+    server = process()
+    job = server.bind(chatter, "job")
+    await job.submit(6000)
+    async with server.serve(chatter), job.watch() as events:
+        await anext(events)
+        await job.result()
+        values = [event.value async for event in events if isinstance(event, Progress)]
+    assert values == list(range(6000))
+    assert kept[0] < 3500
+
+
+@dataclasses.dataclass
+class Receipt:
+    cents: int
+    day: datetime.date
+
+
+async def test_events_read_back_as_they_were(process, autojump_clock):
+    receipt = Receipt(5, datetime.date(2026, 1, 2))
+
+    @tool(needs_approval=True)
+    async def refund(cents: int, ctx: Context) -> Receipt:
+        await ctx.emit({"$": (1, 2)})
+        return receipt
+
+    @stage
+    async def fail(text: str) -> Receipt:
+        raise ValueError(text)
+
+    def make():
+        model = ScriptedModel(ToolCall("refund", {"cents": 5}, id="call"), "Paid.")
+        return Agent("clerk", model=model, tools=[refund]) >> fail.catch(
+            ValueError, lambda *_: receipt
+        )
+
+    async with make().session("Refund me", approver=lambda call: True) as session:
+        direct = [event async for event in session]
+    flow = make()
+    job = process().bind(flow, "job")
+    await job.submit("Refund me")
+    async with process().serve(flow, approver=lambda call: True):
+        await job.result()
+    stored = await watched(job)
+
+    def comparable(event):
+        if isinstance(event, StageStarted):
+            return event.path, event.is_inner
+        if isinstance(event, StageFinished):
+            return event.path, event.outcome, event.output, event.usage, repr(event.error)
+        return event
+
+    for ours, theirs in zip(stored, direct, strict=True):
+        assert comparable(ours) == comparable(theirs), (ours, theirs)
+    assert stored[-1].output == receipt
+    assert not any(event.input for event in stored if isinstance(event, StageStarted))
+
+
+async def test_after_a_kill_a_watcher_learns_that_the_text_in_flight_was_dropped(
+    process, autojump_clock
+):
+    flow = talker()
+    talk = process().bind(flow, "talk")
+    await talk.submit("Speak")
+    seen = []
+
+    async def follow():
+        seen.extend(await watched(talk))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(follow)
+        async with serving_until_killed(process(lease=5), flow):
+            await trio.sleep(2)
+        async with process().serve(flow):
+            await talk.result()
+    assert len("".join(e.text for e in seen if isinstance(e, Token))) > len("".join(WORDS))
+    assert shown(seen) == shown(await watched(talk)) == "".join(WORDS)
+
+
+async def test_the_log_lasts_through_a_pause_and_goes_two_minutes_after_the_end(
+    process, autojump_clock, where
+):
+    flow = clerk([])
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow):
+        await desk.submit("Refund me")
+        await trio.sleep(200)
+        *before, last = await watched(desk)
+        assert isinstance(last, Paused)
+        await desk.approve(last.snapshot.pending[0].id)
+        whole = await watched(desk)
+        assert whole[: len(before)] == before
+        assert [type(e) for e in whole if isinstance(e, ToolStarted | Paused)] == [ToolStarted]
+        await trio.sleep(115)
+        assert await watched(desk) == whole
+        await trio.sleep(20)
+        assert await watched(desk) == whole[-1:]
+    assert not [name for name in rows(where) if name.startswith("@")]
+
+
+# Messages and decisions
+
+
+@pytest.mark.parametrize("kill_after", [None, 0, 1])
+async def test_messages_and_a_second_input_are_taken_once_and_in_order(
+    process, autojump_clock, kill_after
+):
+    heard = []
+    flow = listener(heard)
+    chat = process().bind(flow, "chat")
+    await chat.submit("one")
+    await chat.send("two")
+    server = process(lease=2)
+    async with server.serve(flow) if kill_after is None else serving_until_killed(server, flow):
+        await trio.sleep(1)
+        await chat.send("three")
+        await chat.send("four")
+        await chat.submit("five")
+        await trio.sleep(1 if kill_after is None else kill_after)
+    async with process().serve(flow):
+        await chat.result()
+    assert heard == ["one", "two", "three", "four", "five"]
+    with pytest.raises(trio.ClosedResourceError, match="as an input"):
+        await chat.send("six")
+
+
+async def test_a_message_can_interrupt_a_callers_own_run(process, autojump_clock):
+    heard = []
+    flow = listener(heard, seconds=1000)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(process().bind(flow, "chat").run, "Go")
+        await trio.sleep(1)
+        await process().bind(flow, "chat").send("Enough", interrupt=True)
+    assert heard == ["Go", "Enough"]
+    assert trio.current_time() < 5
+
+
+async def test_a_message_that_no_run_heard_goes_before_the_next_input(process, autojump_clock):
+    flow = clerk([])
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow):
+        paused = await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+        await desk.send("Never mind")
+        await desk.submit("Hello")
+        assert texts((await desk.result()).continuation)[-3:] == ["Never mind", "Hello", "Hello"]
+        with pytest.raises(Stopped, match="another has taken its place"):
+            await desk.result(run_id=paused)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+async def test_a_decision_is_never_busy_and_sets_the_run_going(process, autojump_clock, is_killed):
+    paid = []
+
+    @tool(needs_approval=True)
+    async def refund(cents: int) -> str:
+        await trio.sleep(2)
+        paid.append(cents)
+        return "Paid."
+
+    def reply(request):
+        if isinstance(request.continuation.messages[-1], ToolMessage):
+            return "Done."
+        return [ToolCall("refund", {"cents": cents}) for cents in (1, 2, 3)]
+
+    flow = Agent("clerk", model=ScriptedModel(reply, repeat=True), tools=[refund])
+    desk, server = process().bind(flow, "desk"), process(lease=2)
+    async with serving_until_killed(server, flow) if is_killed else server.serve(flow):
+        await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+        first, second, third = await desk.pending()
+        await desk.approve(first.id)
+        await trio.sleep(1)
+        assert await state_of(desk) == "running"
+        await desk.approve(second.id)
+        await desk.deny(third.id)
+        assert await desk.pending() == ()
+        with pytest.raises(ContinuationError, match="already denied"):
+            await desk.approve(third.id)
+        await trio.sleep(0 if is_killed else 10)
+        assert await state_of(desk) == ("running" if is_killed else "idle")
+    async with process().serve(flow):
+        assert (await desk.result()).output == "Done."
+    assert sorted(paid) == [1, 2]
+
+
+async def test_a_callers_own_run_may_finish_a_submitted_one(process, autojump_clock):
+    @stage
+    async def ask(question: str, ctx: Context) -> str:
+        return await ctx.ask(question)
+
+    job = process().bind(ask, "job")
+    async with process().serve(ask):
+        run_id = await job.submit("Who?")
+        with pytest.raises(RunPaused):
+            await job.result()
+    await job.stop()
+    with pytest.raises(RunPaused):
+        await job.run()
+    await job.answer((await job.pending())[0].id, "Ann")
+    assert (await job.run()).output == (await job.result(run_id=run_id)).output == "Ann"
+
+
+async def test_an_input_that_is_blocked_leaves_the_paused_run_and_is_not_kept(
+    process, autojump_clock, where
+):
+    def refuse(text):
+        if "secret" in text:
+            raise Blocked("No.")
+
+    paid = []
+    flow = clerk(paid)
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow, middleware=[Guard(input=refuse)]):
+        first = await desk.submit("Refund me")
+        await desk.submit("A secret")
+        with pytest.raises(Blocked):
+            await desk.result()
+        await desk.approve((await desk.pending())[0].id)
+        assert (await desk.result(run_id=first)).output == "Paid 5."
+    assert sql(where, "SELECT 1 FROM trio_agents_runs WHERE input IS NOT NULL") == []
+    assert not any(b"secret" in data for data in rows(where).values())
+
+
+# Stopping
+
+
+def slow_to_end(log):
+    @stage
+    async def work(value: int) -> int:
+        log.append("began")
+        try:
+            await trio.sleep(50)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(3)
+            log.append("ended")
+        return value
+
+    return work
+
+
+async def test_stop_returns_when_the_work_has_ended_and_nothing_resumes_it(process, autojump_clock):
+    log = []
+    flow = slow_to_end(log)
+    job = process().bind(flow, "job")
+    async with process().serve(flow):
+        run_id, queued = await job.submit(1), await job.submit(2)
+        await trio.sleep(1)
+        asked = trio.current_time()
+        await job.stop()
+        assert log == ["began", "ended"]
+        assert trio.current_time() - asked < 3.6
+        await trio.sleep(40)
+        assert (log, await state_of(job)) == (["began", "ended"], "stopped")
+        assert await process().keys("unfinished") == []
+        assert [each.key for each in await process().find(state="stopped")] == ["job"]
+        for each in run_id, queued:
+            with pytest.raises(Stopped):
+                await job.result(run_id=each)
+        last = (await watched(job, run_id=run_id))[-1]
+        assert (type(last), type(last.error)) == (Failed, Stopped)
+        assert await job.submit() == run_id
+        assert (await job.result()).output == 1
+
+
+async def test_stop_ends_a_callers_own_run_and_keeps_what_was_said(process, autojump_clock):
+    flow = talker()
+    talk = process().bind(flow, "talk")
+
+    async def run():
+        with pytest.raises(Stopped) as caught:
+            await process().bind(flow, "talk").run("Speak")
+        assert caught.value.usage.requests == 1
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run)
+        await trio.sleep(1)
+        await talk.stop()
+        assert await state_of(talk) == "stopped"
+    said = texts(await talk.continuation())[1]
+    assert said.startswith("w0 w1 ")
+    assert "w39" not in said
+    with pytest.raises(Stopped):
+        await talk.result()
+
+
+async def test_stopping_one_run_spares_the_others(process, autojump_clock):
+    gate = Gate()
+    job = process().bind(gate.stage, "job")
+    async with process().serve(gate.stage):
+        first, second, third = [await job.submit(number) for number in range(3)]
+        await gate.reached.wait()
+        await job.stop(run_id=second)
+        assert await state_of(job) == "running"
+        await job.stop(run_id=first)
+        await trio.sleep(1)
+        await job.stop(run_id=first)
+        gate.opened.set()
+        assert (await job.result(run_id=third)).output == 2
+
+
+async def test_stopping_a_dead_holder_waits_for_its_lease_even_if_the_caller_leaves(
+    process, autojump_clock
+):
+    log = []
+    flow = slow_to_end(log)
+    job = process().bind(flow, "job")
+    await job.submit(1)
+    async with serving_until_killed(process(lease=20), flow):
+        await trio.sleep(1)
+    with trio.move_on_after(1):
+        await job.stop()
+    async with process().serve(flow):
+        await job.stop()
+        assert 20 <= trio.current_time() < 22
+        await trio.sleep(10)
+    assert (log.count("began"), await state_of(job)) == (1, "stopped")
+
+
+async def test_a_holder_that_was_only_stalled_does_nothing_after_a_stop(
+    process, autojump_clock, where
+):
+    done = []
+
+    @stage
+    async def stall(value: int) -> int:
+        sql(where, "UPDATE trio_agents_keys SET expires = 0")
+        await process().bind(flow, "job").stop()
+        return value
+
+    flow = stall >> steps(done)
+    await trio.sleep(1)
+    with pytest.raises((LeaseLost, Stopped)):
+        await process().bind(flow, "job").run(0)
+    assert done == []
+
+
+async def test_a_stop_during_a_deploy_is_not_undone_by_it(process, autojump_clock):
+    done = []
+    flow = steps(done, seconds=0.3)
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    async with trio.open_nursery() as nursery, process().serve(flow):
+        await trio.sleep(0.1)
+        nursery.start_soon(job.stop)
+    async with process().serve(flow):
+        await trio.sleep(5)
+    assert (len(done), await state_of(job)) == (1, "stopped")
+
+
+async def test_a_call_that_was_approved_and_then_stopped_never_starts(process, autojump_clock):
+    paid = []
+    flow = clerk(paid)
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow):
+        await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+    [call] = await desk.pending()
+    await desk.approve(call.id)
+    await desk.stop()
+    with pytest.raises(ContinuationError, match="no paused run"):
+        await desk.deny(call.id)
+    async with process().serve(flow):
+        await desk.submit("Hello")
+        assert (await desk.result()).output == "Hello"
+    assert paid == []
+
+
+async def test_erasing_an_owner_stops_their_runs_first(process, autojump_clock, where):
+    log = []
+    flow = slow_to_end(log)
+    store = process()
+    async with process().serve(flow):
+        await store.bind(flow, "job", owner="ann").submit(1)
+        await store.bind(parrot(), "waiting", owner="ann").submit("Hello")
+        await trio.sleep(1)
+        assert await store.erase(older_than=datetime.timedelta(0)) == 0
+        assert await store.erase(owner="ann") == 2
+        assert log == ["began", "ended"]
+    assert rows(where) == {}
+    assert sql(where, "SELECT 1 FROM trio_agents_runs") == []

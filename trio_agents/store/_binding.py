@@ -1,0 +1,92 @@
+"""A flow and a key, as the store's own code and the edges that build on it use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, Unpack
+
+import attrs
+import sqlalchemy as sa
+
+from trio_agents._run.invocation import Runnable
+from trio_agents._run.start import Options, RunOptions, check_owner
+from trio_agents.store._contents import KeyContents
+from trio_agents.store._database import Database
+from trio_agents.store._lease import Found, Lease
+from trio_agents.store._mail import Address
+from trio_agents.store._rows import Writes
+from trio_agents.store._stored_run import Order, StoredRun
+from trio_agents.store._tables import ROWS, id_of
+from trio_agents.store._turns import Stamp, Turns, marks_for
+
+T = TypeVar("T")
+
+
+@attrs.frozen(eq=False, repr=False)
+class Binding:
+    """What is inside a `Bound`."""
+
+    database: Database
+    flow: Runnable
+    key: str
+    defaults: Options
+    """Whoever runs it, it has this owner and middleware, and by default this budget."""
+    queue: str = ""
+    """Its submitted runs go only to the workers of this queue. An edge has one of its own."""
+
+    @property
+    def id(self) -> bytes:
+        return id_of(self.key)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.database, self.key, self.defaults.owner)
+
+    def stored_run(self, input: object, given: RunOptions, **order: Any) -> StoredRun:
+        """``order`` is the other fields of an `Order`."""
+        options = Options(**given)
+        defaults = self.defaults
+        check_owner(defaults.owner, options.owner)
+        others = [layer for layer in options.middleware if layer not in defaults.middleware]
+        options = attrs.evolve(
+            options,
+            middleware=[*defaults.middleware, *others],
+            budget=options.budget or defaults.budget,
+            owner=defaults.owner if options.owner is None else options.owner,
+        )
+        return StoredRun(self.database, self.flow, self.key, Order(input, options, **order))
+
+    def with_defaults(self, **options: Unpack[RunOptions]) -> Binding:
+        return attrs.evolve(self, defaults=Options(**options))
+
+    async def read(self, interpret: Callable[[KeyContents], T], marks: Sequence[str] = ()) -> T:
+        """What ``interpret`` makes of the key. It does not need to hold it."""
+        contents = self._contents(await Lease(self.database, self.key).read(marks))
+        return await self.database.off_the_loop(lambda: interpret(contents), contents.size)
+
+    async def rows_on(self, shelf: str, names: list[str]) -> dict[str, bytes]:
+        place = self.id + shelf.encode()
+        query = sa.select(ROWS.c.name, ROWS.c.data).filter_by(key_id=place)
+        query = query.where(ROWS.c.name.in_(names))
+        return await self.database.transact(
+            lambda connection: dict(connection.execute(query).all()), atomic=False
+        )
+
+    async def edit(
+        self, change: Callable[[KeyContents], Writes | None], names: list[str] | None = None
+    ) -> None:
+        """See `Lease.edit`."""
+        await Lease(self.database, self.key).edit(
+            lambda found: change(self._contents(found)), names
+        )
+
+    async def has_had(self, input: object, turn: str | None, stamp: Stamp) -> bool:
+        """Whether this is a copy of an earlier post."""
+        return await self.read(
+            lambda contents: Turns(contents).repeated(turn, input, stamp) is not None,
+            marks_for(turn, stamp),
+        )
+
+    def _contents(self, found: Found) -> KeyContents:
+        check_owner(found.owner, self.defaults.owner)
+        return KeyContents(found.rows, self.flow, found.state, found.run)

@@ -1,0 +1,274 @@
+"""Reaching a key's run from outside: a message, a decision, or a stop.
+
+Anyone may post to a key, whoever holds it. A post locks the key's row and counts itself in
+``mail``. A message or a decision then becomes a row under the key, which the holder deletes in the
+commit that puts it in the journal. So it survives a kill, and is taken once.
+
+The runs of one event loop take turns to poll, for all of them, whether their ``mail`` has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+import attrs
+import sqlalchemy as sa
+import trio
+
+from trio_agents._format.parts import RulingPart
+from trio_agents._run.start import check_owner
+from trio_agents._values.errors import ContinuationError
+from trio_agents._values.messages import UserMessage
+from trio_agents.store._contents import LETTER, RULED, WAITING, NotPending, rows_to_decide
+from trio_agents.store._database import Database, DatabaseFault, Setback
+from trio_agents.store._lease import ENDED, new_token
+from trio_agents.store._nearby import QUEUE, nearby, wait
+from trio_agents.store._rows import Rows, fetch_whole
+from trio_agents.store._tables import (
+    IS_QUEUED,
+    KEYS,
+    LOG_SECONDS,
+    MARK,
+    ROWS,
+    RUNS,
+    id_of,
+    read_value,
+    to_text,
+    write_value,
+)
+
+POLL_SECONDS = 0.375
+_STOP_POLL_SECONDS = 0.125
+_PUT = f"INSERT INTO {ROWS.name} (key_id, name, data) VALUES (:id, :name, :data)"
+
+
+@attrs.frozen
+class Letter:
+    message: UserMessage
+    interrupt: bool = False
+
+
+@attrs.frozen(eq=False, repr=False)
+class Address:
+    """A key, as someone outside its run comes to it."""
+
+    database: Database
+    key: str
+    owner: str | None
+
+    @property
+    def id(self) -> bytes:
+        return id_of(self.key)
+
+    def ask(self, connection: sa.Connection, statement: str, **given: object) -> list[Any]:
+        return self.database.ask(connection, statement, id=self.id, **given)
+
+    def lock(self, connection: sa.Connection) -> Any:
+        """Begin a post, and give the key's row, or ``None``."""
+        self.ask(connection, f"UPDATE {KEYS.name} SET mail = coalesce(mail, 0) + 1 WHERE id = :id")
+        look = f"""SELECT k.state, k.owner, k.holder, k.mail, k.run, k.expires > NOW AS is_held,
+                {IS_QUEUED} AS is_queued,
+                (SELECT number FROM {RUNS.name} WHERE key_id = :id AND holder = k.holder) AS served
+            FROM {KEYS.name} AS k WHERE id = :id"""
+        for key in self.ask(connection, look):
+            check_owner(key.owner and to_text(bytes(key.owner)), self.owner)
+            return key
+        return None
+
+    def unknown(self, run_id: str | None = None) -> ContinuationError:
+        what = "Nothing is" if run_id is None else f"No recent run with the id {run_id!r:.80} is"
+        return ContinuationError(f"{what} stored under the key {self.key!r:.80}.")
+
+    def ring(self) -> None:
+        here = nearby(self.database)
+        here.ring(QUEUE)
+        here.ring(self.id)
+        if self.id in here.mailboxes:
+            here.mail_bell.set()
+
+
+def _at_work(key: Any) -> int | None:
+    """The submitted run that the key's holder is performing, if any."""
+    if not key.is_held:
+        return None
+    number: int | None = key.served or (key.run if key.state == "unfinished" else None)
+    return number
+
+
+async def send(to: Address, letter: Letter) -> None:
+    data = write_value(letter)
+    mark = MARK + new_token()  # by which a second attempt knows that the first was committed
+    is_sent = f"SELECT 1 FROM {ROWS.name} WHERE key_id = :shelf"
+
+    def work(connection: sa.Connection) -> None:
+        key = to.lock(connection)
+        shelf = to.id + mark.encode()
+        if to.database.ask(connection, is_sent, shelf=shelf):
+            return
+        if key is None or not (key.is_held or key.is_queued or key.state not in ("idle", None)):
+            raise trio.ClosedResourceError(
+                f"No run under the key {to.key!r:.80} is left to hear this. Give it as an input."
+            )
+        to.ask(connection, _PUT, name=f"{LETTER}{key.mail:012}", data=data)
+        to.database.ask(connection, _PUT, id=shelf, name=mark, data=b"{}")
+
+    await to.database.transact(work)
+    to.ring()
+
+
+async def decide(to: Address, call_id: str, rule: Callable[[dict[str, bytes]], RulingPart]) -> bool:
+    """If the key's run was submitted, post what ``rule`` makes of the call's rows, and wake it.
+
+    Raises `NotPending`.
+    """
+    ruled = RULED + id_of(call_id).hex()
+    named = f"SELECT name, data FROM {ROWS.name} WHERE key_id = :id AND name IN :names"
+    wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
+        WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
+    posted: list[bytes] = []
+
+    def work(connection: sa.Connection) -> bool:
+        def fetch(names: Collection[str]) -> dict[str, bytes]:
+            return {name: bytes(data) for name, data in to.ask(connection, named, names=[*names])}
+
+        key = to.lock(connection)
+        if key is not None and key.state == "stopped":
+            raise NotPending
+        if key is None or key.run is None:
+            return False
+        rows = fetch_whole(fetch, [*rows_to_decide(call_id), ruled, WAITING])
+        if key.is_held and (_at_work(key) != key.run or WAITING in rows):
+            raise Setback("another run is about to take this one's place")
+        earlier = rows.pop(ruled, None)
+        if posted and (earlier in posted or not rows):
+            return True  # an attempt whose answer was lost
+        if earlier is not None:
+            raise NotPending
+        posted.append(write_value(rule(rows)))
+        to.ask(connection, _PUT, name=ruled, data=posted[-1])
+        to.ask(connection, wake, mail=key.mail, run=key.run)
+        return True
+
+    is_posted = await to.database.transact(work)
+    to.ring()
+    return is_posted
+
+
+async def stop(to: Address, run_id: str | None) -> None:
+    """Mark what is to stop, so that nothing resumes it. Then wait until its holder has let go."""
+    known = f"SELECT number FROM {RUNS.name} WHERE key_id = :id AND id = :run_id"
+    end_runs = f"""UPDATE {RUNS.name}
+        SET state = 'stopped', input = NULL, ended = NOW, sweep = NOW + {LOG_SECONDS}
+        WHERE key_id = :id AND state IN ('queued', 'paused') AND number BETWEEN :low AND :high"""
+    end_key = f"""UPDATE {KEYS.name}
+        SET state = 'stopped', stop = holder, updated = CAST(NOW * 1e6 AS bigint) WHERE id = :id"""
+    # A holder that has only stalled must not go on either.
+    fence = f"""UPDATE {KEYS.name} SET holder = NULL
+        WHERE id = :id AND holder = :holder AND expires - NOW BETWEEN {ENDED / 2} AND 0"""
+    is_held = f"SELECT 1 FROM {KEYS.name} WHERE id = :id AND holder = :holder AND expires > NOW"
+
+    def mark(connection: sa.Connection) -> str | None:
+        key = to.lock(connection)
+        low, high = 0, 1 << 62
+        if run_id is not None:
+            found = to.ask(connection, known, run_id=id_of(run_id))
+            if not found:
+                raise to.unknown(run_id)
+            low = high = found[0].number
+        if key is None:
+            return None
+        if key.is_held:
+            is_the_keys = run_id is None or _at_work(key) == low
+        else:
+            is_left = key.state in ("queued", "unfinished", "interrupted", "paused")
+            is_the_keys = is_left and (run_id is None or key.run == low or key.state == "queued")
+        if is_the_keys:
+            to.ask(connection, end_key)
+        to.ask(connection, end_runs, low=low, high=high)
+        holder: str | None = key.holder if is_the_keys else None
+        return holder
+
+    def has_let_go(connection: sa.Connection) -> bool:
+        to.ask(connection, fence, holder=holder)
+        return not to.ask(connection, is_held, holder=holder)
+
+    async with to.database.kept_open():
+        holder = await to.database.transact(mark)
+        to.ring()
+        while holder is not None:
+            bell = nearby(to.database).bell(to.id)
+            if await to.database.transact(has_let_go, atomic=False):
+                break
+            await wait(bell, _STOP_POLL_SECONDS)
+
+
+# The holder's side.
+
+
+class Mailbox:
+    """What is posted to a key, as the run that holds it takes it."""
+
+    def __init__(self, token: str, hear: Callable[[dict[str, bytes], bool, float], None]) -> None:
+        """``hear`` is given the letters, whether to stop, and for how long nobody has watched."""
+        self.token = token
+        self.hear = hear
+        self.mail = 0
+        """The key's, as of the letters that have been fetched."""
+        self._taken: set[str] = set()
+        self._early: dict[str, bytes] = {}
+
+    def take(self, letters: dict[str, bytes], rows: Rows) -> list[Letter]:
+        """Those that are new, in order. They go from ``rows``, so put them in the journal now."""
+        names = sorted(letters.keys() - self._taken - self._early.keys())
+        self._taken.update(names)
+        for name in names:
+            rows.drop(name)
+            rows.writes[name] = None  # it may have come since the rows were read
+        return [read_value(letters[name], Letter) for name in names]
+
+    def set_aside(self, letters: dict[str, bytes], before: int | None) -> None:
+        """Keep those that were sent before a new input, which has that number, for `take_early`."""
+        last = LETTER + ("9" * 12 if before is None else f"{before:012}")
+        self._early = {name: data for name, data in letters.items() if name < last}
+
+    def take_early(self, rows: Rows) -> tuple[UserMessage, ...]:
+        early, self._early = self._early, {}
+        return tuple(letter.message for letter in self.take(early, rows))
+
+    async def listen(self, database: Database, id: bytes) -> NoReturn:
+        here = nearby(database)
+        here.mailboxes[id] = self
+        try:
+            async with here.turn_to_poll:
+                while True:
+                    await wait(here.mail_bell, POLL_SECONDS)
+                    here.mail_bell = trio.Event()
+                    with contextlib.suppress(DatabaseFault):  # a run's own commits will say so
+                        await _poll(database, here.mailboxes.copy())
+        finally:
+            if here.mailboxes.get(id) is self:
+                del here.mailboxes[id]
+
+
+async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
+    look = f"""SELECT id, mail, stop, NOW - watched AS unwatched FROM {KEYS.name}
+        WHERE id IN :ids AND mail IS NOT NULL"""
+    fetch = f"""SELECT key_id, name, data FROM {ROWS.name}
+        WHERE key_id IN :ids AND name LIKE '{LETTER}%'"""
+    letters: dict[bytes, dict[str, bytes]] = {id: {} for id in mailboxes}
+
+    def work(connection: sa.Connection) -> list[Any]:
+        keys = database.ask(connection, look, ids=[*mailboxes])
+        if changed := [key.id for key in keys if key.mail != mailboxes[bytes(key.id)].mail]:
+            for id, name, data in database.ask(connection, fetch, ids=changed):
+                letters[bytes(id)][name] = bytes(data)
+        return keys
+
+    for id, mail, stop, unwatched in await database.transact(work, atomic=False):
+        mailbox = mailboxes[bytes(id)]
+        mailbox.mail = mail
+        unwatched = math.inf if unwatched is None else unwatched
+        mailbox.hear(letters[bytes(id)], stop == mailbox.token, unwatched)

@@ -1,0 +1,237 @@
+"""Submitting runs, claiming them, and sweeping up after them.
+
+A run stays ``queued`` until its holder commits its end, together with the key's last rows. Whether
+it is being served is told by the key's lease alone. So a run whose process has died needs no
+rescue: once the lease expires, it can be claimed like any other. A key's runs go one at a time, in
+the order of their numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import sqlalchemy as sa
+
+from trio_agents.store._database import Database
+from trio_agents.store._lease import Busy, owner_columns
+from trio_agents.store._mail import Address
+from trio_agents.store._tables import (
+    KEYS,
+    LOG,
+    LOG_SECONDS,
+    ROWS,
+    RUNS,
+    begin_writing,
+    id_of,
+    to_bytes,
+    to_text,
+)
+
+MAX_QUEUED = 1000
+KEPT_OUTCOMES = 100
+MAX_DEATHS = 3
+_SWEPT_AT_ONCE = 200
+_DAY = 86400
+
+
+@attrs.frozen
+class Submission:
+    """The stored fields of an `Order`."""
+
+    input: Any
+    """In the form of `values.store`."""
+    restart: bool = False
+    turn: str | None = None
+    stamp: dict[str, Any] | None = None
+
+
+@attrs.frozen(eq=False, repr=False)
+class Offer:
+    """The flows of one name that a worker has."""
+
+    name: bytes
+    current: bytes | None
+    """The shape of the one that gets new runs."""
+    shapes: Sequence[bytes]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Claim:
+    key: str
+    token: str
+    number: int
+    run_id: str
+    flow: bytes
+    shape: bytes
+    attempt: int
+    deaths: int
+    submission: bytes | None
+    """``None`` if it is to go on with what the key holds."""
+
+
+def name_in(queue: str, label: str) -> bytes:
+    return to_bytes(f"{queue}\0{label}")
+
+
+def digest_of(shape: Sequence[str]) -> bytes:
+    return id_of(ascii(list(shape)))
+
+
+def enqueue(
+    connection: sa.Connection,
+    to: Address,
+    flow: bytes,
+    run_id: str,
+    submission: bytes | None,
+    shape: bytes | None = None,
+    is_any: bool = False,
+) -> str:
+    """Add a run unless its id is known, and give the id.
+
+    With no ``submission``, it goes on with the key's run, which has that ``shape``. If that run was
+    submitted itself and the id ``is_any``, it is the one that is queued again.
+    """
+    add_key = f"""INSERT INTO {KEYS.name} (id, text, state, owner, owner_id, expires, updated)
+        VALUES (:id, :text, 'queued', :owner, :owner_id, 0, CAST(NOW * 1e6 AS bigint))
+        ON CONFLICT DO NOTHING"""
+    own_key = f"""UPDATE {KEYS.name} SET state = coalesce(state, 'queued'),
+        owner = coalesce(owner, :owner), owner_id = coalesce(owner_id, :owner_id) WHERE id = :id"""
+    look = f"""SELECT number, text, state FROM {RUNS.name}
+        WHERE key_id = :id AND (id = :run_id OR number = :run OR state = 'queued')
+        ORDER BY number"""
+    again = f"""UPDATE {RUNS.name} SET state = 'queued', outcome = NULL
+        WHERE key_id = :id AND number = :run AND state <> 'idle'"""
+    add = f"""INSERT INTO {RUNS.name}
+        (key_id, number, id, text, flow, shape, state, submitted, input)
+        VALUES (:id, :number, :run_id, :text, :flow, :shape, 'queued', NOW, :input)"""
+    owner = dict(zip(["owner", "owner_id"], owner_columns(to.owner), strict=True))
+    if submission is not None:
+        to.ask(connection, add_key, text=to_bytes(to.key), **owner)
+    key = to.lock(connection)
+    if key is None:
+        raise to.unknown()
+    if key.state is None or (key.owner is None and to.owner is not None):
+        to.ask(connection, own_key, **owner)
+    runs = to.ask(connection, look, run_id=id_of(run_id), run=key.run)
+    ids = {run.number: to_text(bytes(run.text)) for run in runs}
+    queued = [run.number for run in runs if run.state == "queued"]
+    if run_id in ids.values():
+        return run_id
+    if submission is None and is_any and queued:
+        return ids[queued[0]]
+    if submission is None and is_any and key.run in ids and not key.is_held:
+        to.ask(connection, again, run=key.run)
+        return ids[key.run]
+    if len(queued) >= MAX_QUEUED:
+        raise Busy(f"The key {to.key!r:.80} has {MAX_QUEUED:,} runs queued. Wait, or stop() them.")
+    fields = {"run_id": id_of(run_id), "text": to_bytes(run_id), "input": submission}
+    to.ask(connection, add, number=key.mail, flow=flow, shape=shape, **fields)
+    return run_id
+
+
+_HAS_BEGUN = "(coalesce(k.run = r.number, false) OR r.input IS NULL)"
+_DEATHS = "r.deaths + CASE WHEN r.holder <> :token THEN 1 ELSE 0 END"
+_READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts,
+        {_DEATHS} AS deaths, CASE WHEN {_HAS_BEGUN} THEN r.shape END AS shape,
+        {_HAS_BEGUN} AS has_begun
+    FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id
+    WHERE r.state = 'queued' AND r.flow = :name AND (k.expires <= NOW OR k.holder = :token)
+        AND NOT EXISTS (SELECT 1 FROM {RUNS.name}
+            WHERE key_id = r.key_id AND state = 'queued' AND number < r.number)
+        AND CASE WHEN {_HAS_BEGUN} AND r.shape IS NOT NULL THEN r.shape IN :shapes
+            ELSE :is_current END
+        AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1}) {{among}}
+    ORDER BY r.submitted, r.number LIMIT :room"""
+
+
+@attrs.frozen(eq=False, repr=False)
+class Claimer:
+    """One try for up to ``room`` runs. Its transactions may be repeated.
+
+    A run that one more death would fail is a *suspect*. A worker has one at a time, so that the run
+    which kills processes does not take the others with it.
+    """
+
+    database: Database
+    offers: Mapping[bytes, Offer]
+    token: str
+    room: int
+    takes_suspect: bool
+
+    def ready(self, connection: sa.Connection, among: list[bytes] | None = None) -> list[Any]:
+        """The oldest runs that could be claimed."""
+        query = _READY.format(among="" if among is None else "AND k.id IN :among")
+        given: dict[str, Any] = {} if among is None else {"among": among}
+        given |= {"token": self.token, "room": self.room, "takes_suspect": self.takes_suspect}
+        runs = []
+        for name, offer in self.offers.items():
+            terms = {"name": name, "shapes": [*offer.shapes], "is_current": bool(offer.current)}
+            runs += self.database.ask(connection, query, **given, **terms)
+        runs.sort(key=lambda run: run.submitted)
+        suspects = [run for run in runs if run.deaths == MAX_DEATHS - 1]
+        return [run for run in runs if run not in suspects[1:]][: self.room]
+
+    def claim(self, connection: sa.Connection, ids: list[bytes]) -> list[Claim]:
+        """Take the lease of those keys that are still ready, in an atomic transaction."""
+        ask = self.database.ask
+        if self.database.is_sqlite:
+            begin_writing(connection)
+        else:
+            lock = f"SELECT id FROM {KEYS.name} WHERE id IN :ids FOR UPDATE SKIP LOCKED"
+            ids = [key.id for key in ask(connection, lock, ids=ids)]
+        runs = self.ready(connection, ids) if ids else []
+        if not runs:
+            return []
+        take = f"""UPDATE {KEYS.name} SET holder = :token, sent = NULL, expires = NOW + :seconds
+            WHERE id IN :ids"""
+        ids = [run.id for run in runs]
+        ask(connection, take, token=self.token, seconds=self.database.lease, ids=ids)
+        inputs = f"SELECT key_id, input FROM {RUNS.name} WHERE (key_id, number) IN :runs"
+        found = ask(connection, inputs, runs=[(run.id, run.number) for run in runs])
+        submissions = {bytes(id): input for id, input in found}
+        claims = [self._claim_of(run, submissions[bytes(run.id)]) for run in runs]
+        enlist = f"""UPDATE {RUNS.name}
+            SET holder = :token, shape = :shape, attempts = :attempt, deaths = :deaths
+            WHERE key_id = :id AND number = :number"""
+        rows = [attrs.asdict(claim) | {"id": id_of(claim.key)} for claim in claims]
+        connection.execute(sa.text(enlist), rows)
+        return claims
+
+    def _claim_of(self, run: Any, submission: bytes | None) -> Claim:
+        shape: Any = run.shape or self.offers[bytes(run.flow)].current
+        key, run_id = to_text(bytes(run.key)), to_text(bytes(run.text))
+        facts = run.number, run_id, bytes(run.flow), bytes(shape), run.attempts + 1, run.deaths
+        return Claim(key, self.token, *facts, None if run.has_begun else submission)
+
+
+def forgive(database: Database, connection: sa.Connection, claim: Claim) -> None:
+    """A step has finished, so the count of deaths starts again."""
+    update = f"UPDATE {RUNS.name} SET deaths = 0 WHERE key_id = :id AND holder = :token"
+    database.ask(connection, update, id=id_of(claim.key), token=claim.token)
+
+
+def sweep(database: Database, connection: sa.Connection) -> bool:
+    """Delete some logs that have expired, and outcomes that are too old. Say if there were any."""
+    due = f"SELECT key_id FROM {RUNS.name} WHERE sweep <= NOW LIMIT {_SWEPT_AT_ONCE}"
+    ids = [run.key_id for run in database.ask(connection, due)]
+    if not ids:
+        return False
+    # A paused run keeps its log for as long as its key has not gone on to another.
+    is_alive = f"""(r.state = 'queued' OR r.state = 'paused'
+        AND EXISTS (SELECT 1 FROM {KEYS.name} WHERE id = r.key_id AND run = r.number))"""
+    over = f"""SELECT key_id, number FROM {RUNS.name} AS r WHERE key_id IN :ids
+        AND sweep IS NOT NULL AND ended <= NOW - {LOG_SECONDS} AND NOT {is_alive}"""
+    runs = [(bytes(id), number) for id, number in database.ask(connection, over, ids=ids)]
+    shelves = [id + f"{LOG}{number}".encode() for id, number in runs]
+    database.ask(connection, f"DELETE FROM {ROWS.name} WHERE key_id IN :shelves", shelves=shelves)
+    mark = f"""UPDATE {RUNS.name} AS r SET sweep = CASE WHEN {is_alive} THEN NOW + {_DAY} END
+        WHERE key_id IN :ids
+        AND (sweep <= NOW OR ended <= NOW - {LOG_SECONDS} AND NOT {is_alive})"""
+    forget = f"""DELETE FROM {RUNS.name} AS r WHERE key_id IN :ids AND sweep IS NULL
+        AND NOT {is_alive} AND number <= (SELECT number FROM {RUNS.name} WHERE key_id = r.key_id
+            AND state <> 'queued' ORDER BY number DESC LIMIT 1 OFFSET {KEPT_OUTCOMES})"""
+    database.ask(connection, mark, ids=ids)
+    database.ask(connection, forget, ids=ids)
+    return True

@@ -1,0 +1,290 @@
+"""Following a run from outside it, to its end. See `_log` for how its events are kept.
+
+A watcher only ever asks for what comes after its place, and keeps no more than a few rows. So the
+run knows nothing of it, however many there are and however slow.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+import attrs
+import sqlalchemy as sa
+import trio
+
+from trio_agents._format.events import Completed, Event, Failed, Paused, StageFinished, StageStarted
+from trio_agents._format.snapshot import RunPaused
+from trio_agents._run.result import Result
+from trio_agents._run.session import Ending
+from trio_agents._run.start import check_owner
+from trio_agents._values.errors import AgentError
+from trio_agents._values.usage import NO_USAGE
+from trio_agents.store._binding import Binding
+from trio_agents.store._contents import RESULT, KeyContents
+from trio_agents.store._database import Database
+from trio_agents.store._lease import Stopped, stopped
+from trio_agents.store._log import TEXTS, Log, log_row, read_events
+from trio_agents.store._nearby import nearby, wait
+from trio_agents.store._status import status_of
+from trio_agents.store._tables import KEYS, LOG_SECONDS, ROWS, RUNS, id_of, shelf_of, to_text
+
+_POLL_SECONDS = {True: 0.125, False: 0.25}  # by whether there are events to wait for
+_MARK_SECONDS = 1
+_ROWS_AT_ONCE = 16
+
+
+@attrs.frozen(eq=False, repr=False)
+class _Tail:
+    """Read where a run stands, and the rows of its log from one name to another."""
+
+    id: bytes
+    number: int
+    first: str
+    last: str
+    marks: bool
+    """Whether to note on the key that it is watched."""
+    lock = None
+    weight = 50_000
+
+
+class Watch:
+    """The events of one run. A read that is cancelled loses nothing."""
+
+    def __init__(self, binding: Binding, run_id: str | None, wants_log: bool) -> None:
+        self._binding = binding
+        self._run_id = run_id
+        self._wants_log = wants_log
+        self.number: int | None = None
+        """``None`` if the key's newest run was not submitted, and so has no log."""
+        self._attempt, self._row, self._count = 1, 0, 0
+        self._log: Log | None = None
+        self._events: collections.deque[Event] = collections.deque()
+        self._open_stages: dict[tuple[str, ...], str] = {}
+        self._marked = -math.inf
+        self._is_over = False
+        self._is_reading = False
+        self._is_open = True
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Self]:
+        async with self._binding.database.kept_open():
+            await self._find_run()
+            try:
+                yield self
+            finally:
+                self._is_open = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._is_open:
+            raise trio.ClosedResourceError(
+                "This watch's block has ended. Read it inside the block."
+            )
+        if self._is_reading:
+            raise trio.BusyResourceError("Another task is reading this. Give each its own watch().")
+        self._is_reading = True
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            while not self._events:
+                if self._is_over:
+                    raise StopAsyncIteration
+                if not await self._read_memory():
+                    await self._read_database()
+        finally:
+            self._is_reading = False
+        return self._take()
+
+    def _take(self) -> Event:
+        events = self._events
+        event = events.popleft()
+        if events and isinstance(event, TEXTS):
+            texts = [event.text]
+            while events and type(events[0]) is type(event) and events[0].path == event.path:
+                texts.append(events.popleft().text)  # type: ignore[union-attr]
+            return attrs.evolve(event, text="".join(texts))
+        return event
+
+    async def _find_run(self) -> None:
+        to = self._binding.address
+        which = "" if self._run_id is None else "AND r.id = :run_id"
+        query = f"""SELECT k.owner, r.number,
+                r.state <> 'queued' AND k.run IS NULL AND (k.updated > r.ended * 1e6 + 1
+                    OR k.expires > NOW AND coalesce(r.holder <> k.holder, true)) AS is_outdated,
+                r.state NOT IN ('queued', 'paused') AND r.ended <= NOW - {LOG_SECONDS} AS is_old
+            FROM {KEYS.name} AS k LEFT JOIN {RUNS.name} AS r ON r.key_id = k.id {which}
+            WHERE k.id = :id
+            ORDER BY CASE WHEN r.state = 'queued' THEN NOW + 1 ELSE r.ended END DESC, r.number DESC
+            LIMIT 1"""
+        given = {} if self._run_id is None else {"run_id": id_of(self._run_id)}
+        found = await to.database.transact(lambda c: to.ask(c, query, **given), atomic=False)
+        if not found:
+            raise to.unknown()
+        [(owner, number, is_outdated, is_old)] = found
+        check_owner(owner and to_text(bytes(owner)), to.owner)
+        if number is None and self._run_id is not None:
+            raise to.unknown(self._run_id)
+        self.number = None if is_outdated and self._run_id is None else number
+        self._wants_log &= not is_old
+
+    async def _read_memory(self) -> bool:
+        """Go on from this process's memory, if the run is here and we are not far behind it."""
+        log = self._log
+        if log is None or log.attempt != self._attempt:
+            log = nearby(self._binding.database).logs.get(self._binding.id)
+            if log is None or log.run != self.number or log.attempt != self._attempt:
+                return False
+            self._log = log
+        if not self._wants_log:
+            await log.ended.wait()
+            return False
+        row = log.rows.get(self._row)
+        if row is None:
+            return False
+        if len(row) > self._count:
+            self._add(row[self._count :])
+            self._count = len(row)
+        elif self._row < log.open_row:
+            self._row, self._count = self._row + 1, 0
+        elif log.closed:
+            return False
+        else:
+            await log.watchers.park()
+        return True
+
+    async def _read_database(self) -> None:
+        bell = nearby(self._binding.database).bell(self._binding.id)
+        has_news = await (self._read_key() if self.number is None else self._read_run(self.number))
+        if not has_news:
+            await wait(bell, _POLL_SECONDS[self._wants_log])
+
+    async def _read_run(self, number: int) -> bool:
+        binding, now = self._binding, trio.current_time()
+        marks = self._wants_log and now >= self._marked + _MARK_SECONDS
+        last = self._row + _ROWS_AT_ONCE - 1
+        names = log_row(number, self._attempt, self._row), log_row(number, self._attempt, last)
+        tail = _Tail(binding.id, number, *(names if self._wants_log else ("-", "-")), marks)
+        found = await binding.database.submit(_tail, tail)
+        self._marked = now if marks else self._marked
+        if not found:
+            raise binding.address.unknown(self._run_id)
+        run = found[0]
+        if run.name is not None:
+            for row in found:
+                self._add(read_events(row.data, binding.flow.classes)[self._count :])
+                self._row, self._count = self._row + 1, 0
+            return True
+        if run.attempts > self._attempt:
+            self._close_stages()
+            self._attempt, self._row, self._count = self._attempt + 1, 0, 0
+            return True
+        if run.state == "queued" or run.is_served:
+            return False
+        return self._end(await self._ending_of(run))
+
+    async def _ending_of(self, run: Any) -> Ending | None:
+        flow = self._binding.flow
+        if run.state == "stopped":
+            return self._failed(stopped(self._binding.key))
+        if run.state != "paused":
+            [ending] = read_events(run.outcome, flow.classes)
+            assert isinstance(ending, Completed | Failed)
+            return ending
+        if run.keys_run != self.number:
+            return self._failed(Stopped("The run was paused, and another has taken its place."))
+        snapshot = await self._binding.read(
+            lambda contents: contents.snapshot if contents.run == self.number else None
+        )
+        return None if snapshot is None else Paused(flow.name, (flow.name,), snapshot)
+
+    async def _read_key(self) -> bool:
+        binding = self._binding
+        status = await status_of(binding.database, binding.key)
+        if status is None or status.state == "queued":
+            await self._find_run()
+        if status is None or status.state in ("queued", "running"):
+            return False
+        return self._end(await binding.read(self._ending_in))
+
+    def _ending_in(self, contents: KeyContents) -> Ending:
+        name = self._binding.flow.name
+        if contents.state == "stopped":
+            return self._failed(stopped(self._binding.key))
+        if contents.rows.names(RESULT):
+            result = contents.result()
+            return Completed(name, (name,), result.output, result.usage)
+        if contents.state == "paused" and contents.snapshot is not None:
+            return Paused(name, (name,), contents.snapshot)
+        return self._failed(AgentError("The run did not finish. Resume it with run() or submit()."))
+
+    def _failed(self, error: Exception) -> Failed:
+        return Failed(self._binding.flow.name, (self._binding.flow.name,), error)
+
+    def _add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if type(event) is StageStarted:
+                self._open_stages[event.path] = event.agent
+            elif type(event) is StageFinished:
+                self._open_stages.pop(event.path, None)
+            self._events.append(event)
+
+    def _close_stages(self) -> None:
+        """Finish what a holder that died had started, so that its text is known to be dropped."""
+        while self._open_stages:
+            path, agent = self._open_stages.popitem()
+            self._events.append(StageFinished(agent, path, "cancelled", None, NO_USAGE))
+
+    def _end(self, ending: Ending | None) -> bool:
+        if ending is not None:
+            self._close_stages()
+            self._events.append(ending)
+            self._is_over = True
+        return self._is_over
+
+
+async def result_of(binding: Binding, run_id: str | None) -> Result[Any]:
+    async with Watch(binding, run_id, wants_log=False).open() as watch:
+        ending = await anext(watch)
+        if isinstance(ending, Paused):
+            raise RunPaused(ending.snapshot)
+        if isinstance(ending, Failed):
+            raise ending.error
+        assert isinstance(ending, Completed)
+        bare = Result(ending.output, ending.usage)
+        return await binding.read(
+            lambda contents: (
+                contents.result()
+                if contents.run == watch.number and contents.rows.names(RESULT)
+                else bare
+            )
+        )
+
+
+def _tail(database: Database, connection: sa.Connection, jobs: list[_Tail]) -> list[object]:
+    if watched := [job.id for job in jobs if job.marks]:
+        free = sa.select(KEYS.c.id).where(KEYS.c.id.in_(watched)).with_for_update(skip_locked=True)
+        connection.execute(KEYS.update().where(KEYS.c.id.in_(free)).values(watched=database.now()))
+    given: dict[str, object] = {}
+    for at, job in enumerate(jobs):
+        fields = job.id, job.number, job.id + shelf_of(job.first).encode(), job.first, job.last
+        given |= {f"{letter}{at}": field for letter, field in zip("abcde", fields, strict=True)}
+    asked = ",".join(f"({n}, :a{n}, :b{n}, :c{n}, :d{n}, :e{n})" for n in range(len(jobs)))
+    # One statement, so that a run which is seen to have ended has no row that is not seen.
+    query = f"""SELECT j.column1 AS at, r.state, r.attempts, k.run AS keys_run, l.name, l.data,
+            r.holder = k.holder AND k.expires > NOW AS is_served,
+            CASE WHEN l.name IS NULL THEN r.outcome END AS outcome
+        FROM (VALUES {asked}) AS j
+        JOIN {RUNS.name} AS r ON r.key_id = j.column2 AND r.number = j.column3
+        JOIN {KEYS.name} AS k ON k.id = r.key_id
+        LEFT JOIN {ROWS.name} AS l ON l.key_id = j.column4
+            AND l.name BETWEEN j.column5 AND j.column6
+        ORDER BY l.name"""
+    found: list[list[Any]] = [[] for _ in jobs]
+    for row in database.ask(connection, query, **given):
+        found[row.at].append(row)
+    return list(found)
