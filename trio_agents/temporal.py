@@ -11,11 +11,21 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import attrs
+import trio
 
-from trio_agents import Budget, Middleware, PendingCall, RunOptions, RunPaused, Snapshot, aio
+from trio_agents import (
+    Budget,
+    Middleware,
+    PendingCall,
+    Result,
+    RunOptions,
+    RunPaused,
+    Snapshot,
+    aio,
+)
 from trio_agents._convert import jsontext
 from trio_agents._convert.jsonable import Invalid, jsonable
 from trio_agents._convert.strict import STRICT, structure
@@ -30,9 +40,16 @@ with needs_extra("temporal"):
     from temporalio.converter import ActivitySerializationContext
     from temporalio.exceptions import ApplicationError
 
+if TYPE_CHECKING:
+    from trio_agents.store import Bound, Store
+
 __all__ = ["activity"]
 
+T = TypeVar("T")
+_Decisions: TypeAlias = dict[str, bool | str | dict[str, Any]]
+
 _BEAT_SECONDS = 1.0
+_CLAIM_SECONDS = 1.0
 # Temporal retries for ever by default, and another attempt would only meet these again.
 _FINAL = (errors.BudgetExceeded, CompositionError, ContinuationError, errors.OutputError)
 
@@ -40,6 +57,7 @@ _FINAL = (errors.BudgetExceeded, CompositionError, ContinuationError, errors.Out
 def activity(
     flow: Stage[Any, Any],
     *,
+    store: Store | None = None,
     name: str | None = None,
     budget: Budget | None = None,
     middleware: Iterable[Middleware] = (),
@@ -56,6 +74,8 @@ def activity(
     goes on from there, so only what had not finished runs again, with the same
     `Context.idempotency_key`. Cancelling the activity cancels the run, and waits for it to end.
 
+    :param store: Keeps the journal, in place of the heartbeats. A request then has a ``key``, and
+        no ``snapshot``, and the run can be watched, sent to and stopped under that key.
     :param name: The activity's type. By default it is the flow's name, as in `Stage.as_tool`.
     :param budget: With ``middleware`` and ``approver``, as for `Stage.run`.
     :param max_payload: A snapshot or result of more bytes fails the activity, with no retry.
@@ -63,11 +83,17 @@ def activity(
     [node] = nodes_of("activity()", [flow])
     checks.whole_number("activity(max_payload=)", max_payload, least=1)
     options = checked_options(budget=budget, middleware=middleware, approver=approver)
+    attempt: Callable[..., _Attempt] = _Attempt
+    if store is not None:
+        from trio_agents.store import Store  # it needs an extra
+
+        checks.instance("activity(store=)", store, Store, 'a Store("postgresql://...")')
+        attempt = functools.partial(_StoredAttempt, store)
 
     @temporalio.activity.defn(name=name or node.label)
     async def run_flow(request: Any) -> dict[str, Any]:
         try:
-            return await _Attempt(flow, options, max_payload).run(request)
+            return await attempt(flow, options, max_payload).run(request)
         except (*_FINAL, ProviderError, AllFailed) as error:
             raise _failure(error) from error
 
@@ -82,14 +108,22 @@ class _Begin:
 @attrs.frozen
 class _Resume:
     snapshot: str
-    decisions: dict[str, bool | str | dict[str, Any]] = attrs.Factory(dict)
+    decisions: _Decisions = attrs.Factory(dict)
+
+
+@attrs.frozen
+class _Keyed:
+    key: str
+    input: Any = None
+    owner: str | None = None
+    decisions: _Decisions = attrs.Factory(dict)
 
 
 class _Attempt:
     def __init__(self, flow: Stage[Any, Any], options: RunOptions, max_payload: int) -> None:
         self._flow = flow
         self._max_payload = max_payload
-        self._options: RunOptions = {**options, "on_checkpoint": self._save}
+        self._options = options
         self._info = temporalio.activity.info()
         self._unmuted = contextvars.copy_context()
         self._server = _handle(self._info)
@@ -133,17 +167,14 @@ class _Attempt:
 
     async def _perform(self, request: object) -> dict[str, Any]:
         _mute_heartbeats()
-        input = _load(self._details[0]) if self._details else _read(request, self._flow)
-        # Not random, so that keys are the same even if no heartbeat got through.
-        options: RunOptions = {**self._options, "run_id": _identity(self._info)}
         result: dict[str, Any] = {"output": None, "pending": [], "snapshot": None}
         try:
-            done = await self._flow.run(input, **options)
+            done = await self._run(request)
             result |= {"status": "completed", "output": done.output, "usage": done.usage}
         except RunPaused as paused:
             snapshot = paused.snapshot
-            result |= {"status": "paused", "pending": snapshot.pending, "snapshot": _dump(snapshot)}
-            result["usage"] = snapshot.usage
+            result |= {"status": "paused", "pending": snapshot.pending, "usage": snapshot.usage}
+            result["snapshot"] = self._to_resume(snapshot)
         try:
             data: dict[str, Any] = jsonable(result)
         except TypeError as error:
@@ -151,6 +182,15 @@ class _Attempt:
             raise errors.OutputError(fault) from None
         self._check_size("result", data)
         return data
+
+    async def _run(self, request: object) -> Result[Any]:
+        input = _load(self._details[0]) if self._details else _read(request, self._flow)
+        # Not random, so that keys are the same even if no heartbeat got through.
+        own: RunOptions = {"run_id": _identity(self._info), "on_checkpoint": self._save}
+        return await self._flow.run(input, **self._options | own)
+
+    def _to_resume(self, snapshot: Snapshot) -> str | None:
+        return _dump(snapshot)
 
     async def _save(self, snapshot: Snapshot) -> None:
         text = _dump(snapshot)
@@ -163,9 +203,65 @@ class _Attempt:
         if size > self._max_payload:
             raise ContinuationError(
                 f"The {what} has {size:,} bytes, and max_payload is {self._max_payload:,}. Pass "
-                "large values by reference, or split the flow into several activities. If your "
+                "large values by reference, or give activity() a store=. If your "
                 "Temporal takes larger payloads, raise max_payload."
             )
+
+
+class _StoredAttempt(_Attempt):
+    """The run is submitted to a queue that no serving block takes from, and served right here."""
+
+    def __init__(self, store: Store, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._store = store
+
+    async def _run(self, request: object) -> Result[Any]:
+        from trio_agents.store import Bound, Stopped
+        from trio_agents.store._bound import binding_of
+        from trio_agents.store._worker import Worker
+
+        asked = _structure(request, _Keyed, '{"key": ..., "input": ...}, or with "decisions"')
+        binding = binding_of(self._store.bind(self._flow, asked.key))
+        binding = binding.with_defaults(**self._options | {"owner": asked.owner})
+        binding = attrs.evolve(binding, queue="temporal")
+        key: Bound[Any, Any] = Bound(binding)
+        database, flows, options = binding.database, [binding.flow], binding.defaults
+        worker = Worker(database, flows, [], options, limit=1, drain=0, queue=binding.queue)
+        async with worker.open(takes_work=False):
+            with trio.CancelScope(shield=True):  # so that what is submitted can be stopped
+                run_id = await self._submit(key, asked)
+            try:
+                while True:  # a worker that has died keeps the key until its lease expires
+                    await worker.claim([binding.id])
+                    with trio.move_on_after(_CLAIM_SECONDS):
+                        return await key.result(run_id=run_id)
+            except Stopped as error:
+                raise ApplicationError(str(error), type="Stopped", non_retryable=True) from error
+            finally:
+                # Any other cancellation, such as a shutdown, leaves it for the next attempt.
+                details = temporalio.activity.cancellation_details()
+                if details is not None and details.cancel_requested:
+                    with trio.CancelScope(shield=True):
+                        await key.stop(run_id=run_id)
+
+    async def _submit(self, key: Bound[Any, Any], asked: _Keyed) -> str | None:
+        is_retry = self._info.attempt > 1
+        for call_id, decision in asked.decisions.items():
+            if not is_retry or call_id in [call.id for call in await key.pending()]:
+                await _decide(key, (call_id, decision))
+        run_id = None
+        if asked.input is not None:
+            run_id = await key.submit(_input(asked.input, self._flow), run_id=_identity(self._info))
+        status = await key.status()
+        state = None if status is None else status.state
+        if is_retry and state == "failed":
+            await key.submit()
+        elif run_id is None and not (is_retry and state == "stopped"):
+            run_id = await key.submit()
+        return run_id
+
+    def _to_resume(self, snapshot: Snapshot) -> None:
+        return None
 
 
 def _mute_heartbeats() -> None:
@@ -183,33 +279,42 @@ def _mute_heartbeats() -> None:
 def _read(request: object, flow: Stage[Any, Any]) -> object:
     """The input or the snapshot that ``request`` stands for."""
     resumes = isinstance(request, dict) and "snapshot" in request
+    forms = '{"input": ...}, or {"snapshot": ..., "decisions": {...}}'
+    if not resumes:
+        return _input(_structure(request, _Begin, forms).input, flow)
+    asked = _structure(request, _Resume, forms)
+    return functools.reduce(_decide, asked.decisions.items(), _load(asked.snapshot))
+
+
+def _structure(request: object, kind: type[T], forms: str) -> T:
     try:
-        asked = structure(STRICT, request, _Resume if resumes else _Begin)
+        asked: T = structure(STRICT, request, kind)
     except Invalid as error:
         raise CompositionError(
-            f"The activity's argument is invalid: {error}. "
-            'Give {"input": ...}, or {"snapshot": ..., "decisions": {...}}.'
+            f"The activity's argument is invalid: {error}. Give {forms}."
         ) from None
-    if resumes:
-        return functools.reduce(_decide, asked.decisions.items(), _load(asked.snapshot))
+    return asked
+
+
+def _input(data: object, flow: Stage[Any, Any]) -> object:
     try:
-        return structure(STRICT, asked.input, node_of(flow).accepts)
+        return structure(STRICT, data, node_of(flow).accepts)
     except Invalid as error:
         raise CompositionError(
             f"The input does not fit {node_of(flow).label!r}: {error}."
         ) from None
 
 
-def _decide(snapshot: Snapshot, item: tuple[str, bool | str | dict[str, Any]]) -> Snapshot:
+def _decide(paused: Snapshot | Bound[Any, Any], item: tuple[str, object]) -> Any:
     match item:
         case call_id, True:
-            return snapshot.approve(call_id)
+            return paused.approve(call_id)
         case call_id, {"arguments": dict(arguments), **rest} if not rest:
-            return snapshot.approve(call_id, arguments)
+            return paused.approve(call_id, arguments)
         case call_id, {"answer": answer, **rest} if not rest:
-            return snapshot.answer(call_id, answer)
+            return paused.answer(call_id, answer)
         case call_id, False | str() as reason:
-            return snapshot.deny(call_id, reason or "")
+            return paused.deny(call_id, reason or "")
     raise CompositionError(
         f"The decision on {item[0]!r} is invalid. "
         'Give true, false, a reason for denying, {"arguments": {...}} or {"answer": ...}.'

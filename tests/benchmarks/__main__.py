@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.benchmarks import bridge, commands, compare, decoders, growth, load, partial, storage
+from tests.benchmarks.background import background
 from tests.benchmarks.bulk import bulk
 from tests.benchmarks.long_run import prefix
 from tests.benchmarks.server import serving
@@ -39,6 +40,7 @@ SECTIONS = {
     "store-crowd": store_crowd,
     "store-postgres": store_postgres,
     "store-age": store_age,
+    "background": background,
     "commands": commands.commands,
     "prefix": prefix,
 }

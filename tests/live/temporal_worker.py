@@ -16,6 +16,7 @@ from temporalio.worker import Worker
 from trio_agents import Agent, Context, stage, tool
 from trio_agents.models import OpenAIChat
 from trio_agents.processes import run_command
+from trio_agents.store import Store
 from trio_agents.temporal import activity
 
 address, queue, folder, url = sys.argv[1:]
@@ -59,11 +60,19 @@ async def measure(text: str) -> int:
     return len(text)
 
 
+@stage
+async def shrink(text: str) -> str:
+    return str(len(text))
+
+
 builder = Agent("builder", model=model, tools=[build, refund])
 activities = [
     activity(prepare >> builder),
     activity(builder / Agent("writer", model=model), name="both"),
     activity(inflate >> measure),
+    activity(
+        inflate >> shrink >> builder, name="stored", store=Store(Path(folder, "runs.db"), lease=2)
+    ),
 ]
 
 

@@ -13,7 +13,7 @@ class RunFlow:
 
     @workflow.run
     async def run(self, flow: str, input: str, heartbeat_seconds: float) -> dict:
-        request = {"input": input}
+        request = {"input": input, "key": "job"} if flow == "stored" else {"input": input}
         while True:
             result = await workflow.execute_activity(
                 flow,

@@ -27,7 +27,10 @@ from temporalio.worker import Worker
 from tests.live.temporal_workflow import RunFlow
 from tests.support import procs
 from tests.support.server import PARK, chat_calls, chat_delta, chat_text, error, serve
+from trio_agents import Agent, Completed, Token, ToolStarted
 from trio_agents.processes import open_command
+from trio_agents.store import Stopped, Store
+from trio_agents.testing import ScriptedModel
 
 
 def temporal_cli():
@@ -242,3 +245,57 @@ async def test_the_default_payload_limit_is_within_the_servers(cluster):
             await cluster.do(handle.result())
     assert "max_payload" in caught.value.cause.cause.message
     assert len(cluster.log()) == 2
+
+
+def the_stored_job(cluster):
+    """A watcher needs no more of the flow than the types in its events."""
+    return Store(cluster.folder / "runs.db").bind(Agent("any", model=ScriptedModel()), "job")
+
+
+async def test_with_a_store_a_large_run_survives_a_kill_and_is_watched_and_steered(cluster):
+    job = the_stored_job(cluster)
+    async with (
+        serve(chat_calls(("build", {})), chat_text("all ", "built")) as model,
+        cluster.worker(model) as one,
+        cluster.worker(model) as other,
+    ):
+        handle = await cluster.start("stored", "3000000")
+        await procs.read_pid(cluster.folder / "pid")
+        _, victim, key = cluster.log()[-1]
+        [survivor] = {one.pid, other.pid} - {victim}
+        await job.send("Be brief")
+        (cluster.folder / "quick").touch()
+        os.kill(victim, signal.SIGKILL)
+        async with job.watch() as watch:
+            events = [event async for event in watch]
+        result = await cluster.do(handle.result())
+    assert (result["output"], result["snapshot"], len(model.requests)) == ("all built", None, 2)
+    said = [
+        each["content"] for each in model.requests[-1].json["messages"] if each["role"] == "user"
+    ]
+    assert said == ["3000000", "Be brief"]
+    steps = [step[:2] for step in cluster.log()]
+    assert steps == [["inflate", victim], ["build", victim], ["build", survivor]]
+    assert cluster.log()[-1][2] == key
+    assert "".join(event.text for event in events if isinstance(event, Token)) == "all built"
+    assert ToolStarted in map(type, events)
+    assert isinstance(events[-1], Completed)
+
+
+@pytest.mark.parametrize("through", ["the store", "the workflow"])
+async def test_with_a_store_a_run_is_stopped_from_either_side(cluster, through):
+    job = the_stored_job(cluster)
+    async with serve(chat_calls(("build", {}))) as model, cluster.worker(model):
+        handle = await cluster.start("stored", "3000000")
+        sleeper = await procs.read_pid(cluster.folder / "pid")
+        if through == "the store":
+            await job.stop()
+            assert not procs.alive(sleeper)
+        else:
+            await cluster.do(handle.cancel())
+        with pytest.raises(WorkflowFailureError):
+            await cluster.do(handle.result())
+        assert not procs.alive(sleeper)
+    with pytest.raises(Stopped):
+        await job.result()
+    assert [step[0] for step in cluster.log()] == ["inflate", "build"]

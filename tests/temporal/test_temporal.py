@@ -16,6 +16,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from trio_agents import Agent, Budget, Context, ProviderError, ToolCall, aio, fallback, stage, tool
+from trio_agents.store import Store
 from trio_agents.temporal import activity
 from trio_agents.testing import ScriptedModel
 
@@ -66,7 +67,7 @@ async def postpone(order: Order) -> Order:
     return Order(order.day + datetime.timedelta(days=1), order.count)
 
 
-def clerk(refunds):
+def clerk(refunds, **options):
     @tool(needs_approval=True)
     async def refund(cents: int) -> str:
         refunds.append(cents)
@@ -77,7 +78,9 @@ def clerk(refunds):
             return [ToolCall(id=f"c{n}", name="refund", arguments={"cents": n}) for n in (1, 2, 3)]
         return sorted(r.text for r in request.continuation.messages[-1].results)[0]
 
-    return activity(Agent("clerk", model=ScriptedModel(reply, repeat=True), tools=[refund]))
+    return activity(
+        Agent("clerk", model=ScriptedModel(reply, repeat=True), tools=[refund]), **options
+    )
 
 
 def test_typed_values_go_in_and_out_as_json():
@@ -282,3 +285,40 @@ def test_a_tools_own_heartbeat_does_not_replace_the_snapshot():
     attempt = Attempt()
     assert attempt.run(activity(report), {"input": "a"})["output"] == "a"
     assert attempt.beats and ("halfway",) not in attempt.beats
+
+
+def test_with_a_store_a_pause_is_decided_by_key_and_a_retry_decides_nothing_twice(tmp_path):
+    refunds, store = [], Store(tmp_path / "runs.db")
+    run = clerk(refunds, store=store)
+    paused = Attempt().run(run, {"key": "ticket", "owner": "ann", "input": "Refund me"})
+    assert (paused["status"], paused["snapshot"]) == ("paused", None)
+    request = {"key": "ticket", "decisions": {call["id"]: True for call in paused["pending"]}}
+    done = Attempt(activity_id="second").run(run, request)
+    paid = list(refunds)
+    assert Attempt(activity_id="second", attempt=2).run(run, request) == done
+    assert (done["status"], refunds, len(paid)) == ("completed", paid, len(paused["pending"]))
+    assert trio.run(store.bind(postpone, "ticket").status).owner == "ann"
+    assert Attempt().refused(run, {"input": "Hi"}, "key").non_retryable
+
+
+def test_with_a_store_a_retry_goes_on_from_a_failure_but_not_from_a_stop(tmp_path):
+    done, store = [], Store(tmp_path / "runs.db")
+
+    @stage
+    async def step(number: int) -> int:
+        done.append(number)
+        if done == [0, 1]:
+            raise ConnectionError
+        if number == 9:
+            await store.bind(flow, "stopped").stop()
+        return number
+
+    flow = step.map(limit=1)
+    run = activity(flow, store=store)
+    with pytest.raises(ConnectionError):
+        Attempt().run(run, {"key": "job", "input": [0, 1]})
+    assert Attempt(attempt=2).run(run, {"key": "job", "input": [0, 1]})["output"] == [0, 1]
+    for attempt in 1, 2:
+        request = {"key": "stopped", "input": [9]}
+        assert Attempt(attempt=attempt).refused(run, request, "was stopped").non_retryable
+    assert done == [0, 1, 1, 9]

@@ -172,7 +172,9 @@ class Lease:
         the_key = KEYS.c.id == self._id
         is_free = (KEYS.c.expires <= now) & KEYS.c.holder.is_distinct_from(self.token)
         take = KEYS.update().where(the_key, is_free).values(holder=self.token, sent=None)
-        look = sa.select(*KEYS.c["state", "owner", "holder", "run"], KEYS.c.expires - now)
+        look = sa.select(
+            KEYS.c.state, KEYS.c.owner, KEYS.c.holder, KEYS.c.run, KEYS.c.expires - now
+        )
 
         def work(connection: sa.Connection) -> None:
             def fetch(names: Collection[str] | None) -> dict[str, bytes]:

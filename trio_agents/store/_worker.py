@@ -119,7 +119,7 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def open(self, *, takes_work: bool = True) -> AsyncIterator[None]:
-        """Unless it ``takes_work``, it performs only what `submit` starts in it."""
+        """Unless it ``takes_work``, it performs only what `submit` and `claim` start in it."""
         checks.on_trio("serve()", "`async with aio.enter(store.serve(flow))`")
         if (host := current_invocation()) is not None:
             raise CompositionError(
@@ -185,14 +185,18 @@ class Worker:
         while True:
             bell = nearby(self.database).bell(QUEUE)
             with _logging_faults():
-                await self._claim_some()
+                await self.claim()
             await wait(bell, POLL_SECONDS)
 
-    async def _claim_some(self) -> None:
+    async def claim(self, among: list[bytes] | None = None) -> None:
+        """Start the runs that are ready: any, or those of the keys with these ids."""
         # The look takes no lock and reserves no room, since it mostly finds nothing.
         with self.claiming() as looker:
             pass
-        ready = [] if looker is None else await self.database.transact(looker.ready, atomic=False)
+        if looker is None:
+            return
+        look = functools.partial(looker.ready, among=among)
+        ready = await self.database.transact(look, atomic=False)
         with self.claiming(len(ready)) as claimer:
             if claimer is not None:
                 claim = functools.partial(claimer.claim, ids=[run.id for run in ready])
