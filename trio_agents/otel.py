@@ -6,13 +6,12 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from trio_agents import Context, Middleware, RequestStarted, ToolStarted
+from trio_agents import Context, File, Middleware, RequestStarted, ToolCall, ToolStarted
 from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.shown import shown
 from trio_agents._extras import needs_extra
 from trio_agents._stages.stage import node_of
 from trio_agents._values import messages
-from trio_agents._values.files import File
 from trio_agents._values.requests import Reply, Request, ToolSpec
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents.models._shared.base import HTTPModel, Innards
@@ -98,10 +97,7 @@ class Tracing(Middleware):
             return reply
 
     async def tool(
-        self,
-        ctx: Context,
-        call: messages.ToolCall,
-        proceed: Callable[[messages.ToolCall], Awaitable[object]],
+        self, ctx: Context, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[object]]
     ) -> object:
         """``execute_tool``."""
         attributes = {
@@ -183,11 +179,15 @@ def _describe(request: Request) -> dict[str, Any]:
     model, settings = request.model, request.settings
     provider = model.provider.partition("@")[0]
     protocol = provider
+    server = {}
     if isinstance(model, HTTPModel):
         provider, protocol = Innards(model).endpoint.vendor or provider, Innards(model).home
+        url = Innards(model).url
+        port = url.port or (443 if url.scheme == "https" else 80)
+        server = {"server.address": url.host, "server.port": port}
     if (provider, protocol) == ("azure", "anthropic"):
         provider = "azure.ai.inference"
-    attributes = {
+    return server | {
         "gen_ai.operation.name": "generate_content" if protocol == "gemini" else "chat",
         "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
         "gen_ai.request.model": model.name,
@@ -199,11 +199,6 @@ def _describe(request: Request) -> dict[str, Any]:
         "gen_ai.request.reasoning.level": settings.effort,
         "gen_ai.output.type": None if request.output is None else "json",
     }
-    if isinstance(model, HTTPModel):
-        url = Innards(model).url
-        port = url.port or (443 if url.scheme == "https" else 80)
-        attributes |= {"server.address": url.host, "server.port": port}
-    return attributes
 
 
 def _spent(names: dict[str, str], usage: Usage, before: Usage = NO_USAGE) -> dict[str, int]:
@@ -250,7 +245,7 @@ def _part(part: object) -> dict[str, Any]:
             return {"type": "text", "content": text}
         case messages.Thinking():
             return {"type": "reasoning", "content": part.text}
-        case messages.ToolCall(name=name, arguments=arguments):
+        case ToolCall(name=name, arguments=arguments):
             return {"type": "tool_call", "id": part.id, "name": name, "arguments": arguments}
         case messages.ToolResult():
             return {"type": "tool_call_response", "id": part.call_id, "response": part.text}

@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 import attrs
 
-from trio_agents import Context
-from trio_agents._agent.toolsets import toolset
+from trio_agents import Context, toolset
 from trio_agents._stages.tool import Tool, callee_of, tool
 from trio_agents._values import checks
 from trio_agents.coding._settings import StrPath, absolute, environment, unattended, without_secrets

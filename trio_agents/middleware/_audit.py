@@ -19,17 +19,15 @@ import mmap
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import trio
 
-from trio_agents import Context, Middleware
+from trio_agents import CompositionError, Context, Middleware, RequestStarted, ToolStarted
 from trio_agents._convert.jsonable import jsonable
-from trio_agents._format.events import RequestStarted, ToolStarted
 from trio_agents._locks import lock, unlock
-from trio_agents._values.errors import CompositionError
-from trio_agents._values.requests import Delta, Emit, EventDelta, Reply, Request
+from trio_agents._values.requests import Delta, Emit, EventDelta, Reply, Request, Respond
 
 LONGEST_LOCK_WAIT = 30
 """In seconds."""
@@ -82,13 +80,7 @@ class Audit(Middleware):
             entries.append({"type": "call", **call})
         await self._write(ctx, entries)
 
-    async def respond(
-        self,
-        ctx: Context,
-        request: Request,
-        emit: Emit,
-        proceed: Callable[[Request, Emit], Awaitable[Reply]],
-    ) -> Reply:
+    async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         """A coding CLI runs its own tools, and only tells us of them."""
 
         async def watch(piece: Delta) -> None:

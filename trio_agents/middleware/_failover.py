@@ -1,3 +1,5 @@
+"""`Failover`: another model for a request that fails."""
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable

@@ -13,19 +13,18 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 import attrs
 import trio
-from trio.lowlevel import TrioToken
 
 from trio_agents import CompositionError, Context, Middleware, ProviderError, Reply, Request, Usage
 from trio_agents._values.checks import whole_number
 from trio_agents._values.requests import MAX_RETRY_AFTER, Emit, Model, Respond, origin
 from trio_agents._values.wording import tokens_asked
+from trio_agents.middleware._threads import Moment, SharedSemaphore
 
 _HELD: ContextVar[tuple[RequestLimit, ...]] = ContextVar("held limits", default=())
 _RESERVED: ContextVar[tuple[_Charge, ...]] = ContextVar("reserved tokens", default=())
@@ -78,14 +77,14 @@ class RequestLimit(Middleware):
             raise CompositionError(
                 f"RequestLimit(per_second=) must be above 0; got {per_second!r}."
             )
-        self._slots = None if concurrent is None else _Semaphore(concurrent)
+        self._slots = None if concurrent is None else SharedSemaphore(concurrent)
         self._holders: set[trio.lowlevel.Task] = set()
         self._interval = 0 if per_second is None else 1 / per_second
-        self._turn = _Semaphore(1)
-        self._last_start = _Moment()
+        self._turn = SharedSemaphore(1)
+        self._last_start = Moment()
         self._tokens = None if tokens_per_minute is None else _Tokens(tokens_per_minute)
         self._sending: set[tuple[Context, trio.lowlevel.Task]] = set()
-        self._bans: dict[str, tuple[_Moment, float]] = {}
+        self._bans: dict[str, tuple[Moment, float]] = {}
 
     async def request(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
@@ -147,7 +146,7 @@ class RequestLimit(Middleware):
         if isinstance(error, ProviderError):
             was_free |= error.status is not None and not error.partial
             if error.retry_after and error.retry_after > self._ban_left(model):
-                self._bans[origin(model)] = _Moment.now(), min(error.retry_after, _LONGEST_BAN)
+                self._bans[origin(model)] = Moment.now(), min(error.retry_after, _LONGEST_BAN)
         if was_free and self._tokens and charge:
             self._tokens.settle(charge, 0)
 
@@ -166,7 +165,7 @@ class RequestLimit(Middleware):
             with ctx.idle(only_if_asked=True):
                 await trio.sleep(max(self._interval - self._last_start.age(), 0))
                 charge = None if self._tokens is None else await self._tokens.reserve(request)
-            self._last_start = _Moment.now()
+            self._last_start = Moment.now()
             return charge
         finally:
             self._turn.release()
@@ -199,7 +198,7 @@ def _banned(model: Model, seconds: float) -> ProviderError:
 @attrs.define(eq=False)
 class _Charge:
     tokens: int
-    since: _Moment
+    since: Moment
 
 
 @attrs.define
@@ -220,7 +219,7 @@ class _Tokens:
         self._charges: OrderedDict[_Charge, None] = OrderedDict()
         self._total = 0
         self._habits: dict[str, _Habits] = {}
-        self._refunds = _Semaphore(0, most=1)
+        self._refunds = SharedSemaphore(0, most=1)
 
     async def reserve(self, request: Request) -> _Charge:
         guessed = tokens_asked(request)
@@ -279,7 +278,7 @@ class _Tokens:
         return _counted(request, math.ceil(read + written))
 
     def _add(self, tokens: int) -> _Charge:
-        charge = _Charge(tokens, _Moment.now())
+        charge = _Charge(tokens, Moment.now())
         self._charges[charge] = None
         self._total += tokens
         return charge
@@ -299,60 +298,3 @@ def _counted(request: Request, tokens: int) -> int:
     if request.model.provider.startswith(_COUNTS_MAX_TOKENS):
         return max(tokens, request.settings.max_tokens or 0)
     return tokens
-
-
-@attrs.frozen
-class _Moment:
-    """Each ``trio.run`` has a clock of its own, so another's moment goes by the system's."""
-
-    _token: TrioToken | None = None
-    _trio_time: float = -math.inf
-    _system_time: float = -math.inf
-
-    @classmethod
-    def now(cls) -> _Moment:
-        return cls(trio.lowlevel.current_trio_token(), trio.current_time(), time.monotonic())
-
-    def age(self) -> float:
-        if self._token is trio.lowlevel.current_trio_token():
-            return trio.current_time() - self._trio_time
-        return time.monotonic() - self._system_time
-
-
-class _Semaphore:
-    """A fair semaphore for the tasks of any number of threads. Trio's own serves one."""
-
-    def __init__(self, free: int, most: float = math.inf) -> None:
-        self._most = most
-        self._free = free
-        self._lock = threading.Lock()
-        self._waiters: OrderedDict[trio.Event, TrioToken] = OrderedDict()
-
-    async def acquire(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        granted = trio.Event()
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._waiters[granted] = trio.lowlevel.current_trio_token()
-        try:
-            await granted.wait()
-        except BaseException:
-            with self._lock:
-                was_waiting = self._waiters.pop(granted, None) is not None
-            if not was_waiting:  # it was granted just as it was cancelled
-                self.release()
-            raise
-
-    def release(self) -> None:
-        with self._lock:
-            if not self._waiters:
-                self._free += self._free < self._most
-                return
-            granted, token = self._waiters.popitem(last=False)
-            if token is trio.lowlevel.current_trio_token():
-                granted.set()
-            else:
-                # Under the lock, so that the waiter, and with it its loop, is still there.
-                token.run_sync_soon(granted.set)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -114,6 +114,12 @@ class OutputChunks:
             except trio.ClosedResourceError:
                 rest, self._rest = self._rest, b""
                 return rest
+
+    async def pour(self, sink: Callable[[bytes], object]) -> None:
+        """Give ``sink`` each chunk. Only the end of the output stops this, or `give_up`."""
+        with trio.CancelScope(shield=True):
+            while chunk := await self.receive():
+                sink(chunk)
 
     def give_up(self) -> None:
         """Keep what has been written, and wait for no more: a straggler may hold the pipe open.

@@ -65,7 +65,13 @@ class Child:
     def drain(self, output: OutputChunks, sink: Callable[[bytes], object]) -> trio.Event:
         """Pass ``output`` to ``sink`` in the background. The event is set at its end."""
         drained = trio.Event()
-        self._nursery.start_soon(self._drain, output, sink, drained)
+
+        @enable_ki_protection
+        async def pour() -> None:
+            await output.pour(sink)
+            drained.set()
+
+        self._nursery.start_soon(pour)
         return drained
 
     async def feed(self, data: bytes) -> None:
@@ -74,15 +80,6 @@ class Child:
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             await self.stdin.send_all(data)
             await self.stdin.aclose()
-
-    @enable_ki_protection
-    async def _drain(
-        self, output: OutputChunks, sink: Callable[[bytes], object], drained: trio.Event
-    ) -> None:
-        with trio.CancelScope(shield=True):
-            while chunk := await output.receive():
-                sink(chunk)
-        drained.set()
 
     @enable_ki_protection
     async def live(self) -> None:

@@ -76,7 +76,7 @@ class SharedSandbox:
                 with theirs, open(writing, "wb") as pipe:  # noqa: ASYNC230
                     await self._hand_over(launch, [theirs.fileno(), pipe.fileno()], sink)
                 async with open_nursery() as nursery:
-                    nursery.start_soon(_pour, output, sink)
+                    nursery.start_soon(output.pour, sink)
                     try:
                         return await _converse(trio.SocketStream(talk), launch)
                     finally:
@@ -146,12 +146,6 @@ def _server(launch: Launch, door: int) -> Launch:
         sandbox = attrs.evolve(sandbox, read=[*sandbox.read, *unseen])
     command = [python, "-I", "-S", "-c", _SERVE, str(door)]
     return attrs.evolve(launch, command=command, sandbox=sandbox, descriptors=(door,))
-
-
-async def _pour(output: OutputChunks, sink: Callable[[bytes], object]) -> None:
-    with trio.CancelScope(shield=True):
-        while chunk := await output.receive():
-            sink(chunk)
 
 
 async def _converse(stream: trio.SocketStream, launch: Launch) -> int:

@@ -36,6 +36,7 @@ from trio_agents.coding._clis.dialect import JSON, Dialect, Report
 from trio_agents.coding._clis.failures import QUOTED, failure_of
 from trio_agents.coding._clis.needs import Needs, needs_of
 from trio_agents.coding._clis.prompt import is_session_id, session_of, write_prompt
+from trio_agents.coding._clis.state_folders import widen
 from trio_agents.coding._clis.tool_server import ToolServer
 from trio_agents.coding._settings import unattended, without_secrets
 from trio_agents.processes import Command, Sandbox, open_command
@@ -182,7 +183,7 @@ class Turn:
         env = self.dialect.variables() | unattended(env, cli.cwd)
         try:
             async with AsyncExitStack() as files:
-                sandbox = cli.sandbox and await needs.widen(cli.sandbox, env, files)
+                sandbox = cli.sandbox and await widen(cli.sandbox, needs, env, files)
                 async with open_command(
                     [cli.executable, *(_on_disk(each, files) for each in arguments)],
                     cwd=cli.cwd,

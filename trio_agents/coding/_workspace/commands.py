@@ -15,9 +15,8 @@ import attrs
 import trio
 from trio_util import AsyncValue, wait_any
 
-from trio_agents import Context
+from trio_agents import Context, ToolError
 from trio_agents._values.continuation import SO_FAR
-from trio_agents._values.errors import ToolError
 from trio_agents.coding._workspace import pages
 from trio_agents.processes._buffers import Capture
 

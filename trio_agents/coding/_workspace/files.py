@@ -13,9 +13,8 @@ from pathlib import Path
 import attrs
 import trio
 
-from trio_agents import Context
+from trio_agents import Context, ToolError
 from trio_agents._agent.conversation import current_conversation
-from trio_agents._values.errors import ToolError
 from trio_agents._values.messages import ToolMessage
 from trio_agents.coding._workspace import pages
 from trio_agents.coding._workspace.folder import Folder

@@ -9,11 +9,9 @@ from typing import Literal
 
 import trio
 
-from trio_agents import Context
+from trio_agents import CompositionError, Context, Tool, tool
 from trio_agents._agent.toolsets import ToolSet, toolset
 from trio_agents._nursery import open_nursery
-from trio_agents._stages.tool import Tool, tool
-from trio_agents._values.errors import CompositionError
 from trio_agents.coding._settings import StrPath, absolute, unattended, without_secrets
 from trio_agents.coding._workspace.commands import UNOPENED, Jobs, Shell
 from trio_agents.coding._workspace.files import Files

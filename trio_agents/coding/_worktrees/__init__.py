@@ -1,1 +1,4 @@
-"""Git worktrees and patches. Read `git`, `changes` and `block`; `replay` is the hard part."""
+"""Git worktrees and patches.
+
+Read `git`, `checkouts`, `changes` and `block`. The hard part is `replay`, with `state` and `watch`.
+"""

@@ -12,20 +12,13 @@ from typing import final
 
 import trio
 
-from trio_agents import Context
-from trio_agents._values.errors import CommandError, ContinuationError
+from trio_agents import CommandError, Context, ContinuationError
 from trio_agents.coding._settings import StrPath, absolute, word
-from trio_agents.coding._worktrees.changes import Patch, WorktreeFolder, patch_between
-from trio_agents.coding._worktrees.git import (
-    PREFIX,
-    SUBMODULE,
-    Git,
-    disk_errors,
-    locked,
-    open_checkout,
-    sweep,
-)
+from trio_agents.coding._worktrees.changes import Patch, patch_between
+from trio_agents.coding._worktrees.checkouts import PREFIX, locked, open_checkout, sweep
+from trio_agents.coding._worktrees.git import SUBMODULE, Git, disk_errors
 from trio_agents.coding._worktrees.replay import EditLog, Edits, rescue
+from trio_agents.coding._worktrees.state import WorktreeFolder
 
 _CONCURRENT = "worktree in a task"
 

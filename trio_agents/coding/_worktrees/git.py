@@ -7,35 +7,29 @@ one, a patch is the difference of two, and a replay steps from one to another.
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 import shutil
-import sys
 import tempfile
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Mapping,
-)
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 import attrs
-import trio
 
-from trio_agents._locks import hold
 from trio_agents._values.errors import CommandError
 from trio_agents.coding._settings import unattended, without_repository
 from trio_agents.processes import CommandResult, run_command
 from trio_agents.processes._sandbox import named_in
 
+Stdin: TypeAlias = bytes | Collection[str]
+"""For git's stdin. Each of a collection is followed by a NUL, as ``-z`` takes them."""
+
 MAX_OUTPUT = 256 << 20
+PATIENCE = 120
+"""Seconds, for the repository's lock and for each piece of work that cannot be cancelled."""
+MARK = "in use by trio_agents"
+"""The reason for which each worktree of ours is locked."""
 OUR_ADDRESS = "trio_agents@localhost"
 SUBMODULE = "160000"
 """The mode of an entry that stands for another repository."""
@@ -85,6 +79,8 @@ class Git:
     """Git's directory for this folder. With it, what the folder's ``.git`` says does not count."""
     common: Path
     """The directory that all worktrees of the repository share."""
+    env: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
+    """More variables for each command, such as the one that names another index."""
 
     @classmethod
     async def around(cls, path: str) -> Self:
@@ -97,15 +93,15 @@ class Git:
             raise CommandError(f"Git 2.33 or later is needed, and it found {found!r:.300}.")
         return cls(*map(Path, found.split("\n")))
 
+    def with_env(self, **variables: str) -> Self:
+        return attrs.evolve(self, env={**self.env, **variables})
+
     async def run(
-        self,
-        *arguments: str,
-        stdin: bytes = b"",
-        env: Mapping[str, str] = {},
-        check: bool = True,
-        may_be_sparse: bool = False,
+        self, *arguments: str, stdin: Stdin = b"", check: bool = True, may_be_sparse: bool = False
     ) -> CommandResult:
         """:param may_be_sparse: Obey a sparse checkout's patterns, which make git skip files."""
+        if not isinstance(stdin, bytes):
+            stdin = b"".join(os.fsencode(entry) + b"\0" for entry in stdin)
         variables = unattended(without_repository(), str(self.folder))
         for name in _DROPPED:
             variables.pop(name, None)
@@ -120,7 +116,7 @@ class Git:
             done = await run_command(
                 ["git", *settings, *arguments],
                 cwd=self.folder,
-                env={**variables, **env},
+                env={**variables, **self.env},
                 stdin=stdin,
                 check=False,
                 max_output=MAX_OUTPUT,
@@ -137,9 +133,12 @@ class Git:
             raise failure(f"`git {arguments[0]}` failed in {self.folder}", done)
         return done
 
-    async def say(self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] = {}) -> str:
-        done = await self.run(*arguments, stdin=stdin, env=env)
-        return os.fsdecode(done.stdout).removesuffix("\n")
+    async def say(self, *arguments: str, stdin: Stdin = b"") -> str:
+        return os.fsdecode((await self.run(*arguments, stdin=stdin)).stdout).removesuffix("\n")
+
+    async def entries(self, command: str, *arguments: str, stdin: Stdin = b"") -> list[str]:
+        """What a command lists under ``-z``, where no name is quoted."""
+        return (await self.say(command, "-z", *arguments, stdin=stdin)).split("\0")[:-1]
 
     async def find(self, revision: str) -> str | None:
         """The id of an object, if the repository has it."""
@@ -154,10 +153,10 @@ class Git:
         return done.returncode == 0
 
     @contextmanager
-    def temporary_index(self, is_copy: bool = False) -> Iterator[dict[str, str]]:
-        """The environment in which git uses an index of our own, alone in its folder."""
+    def temporary_index(self, is_copy: bool = False) -> Iterator[Self]:
+        """Git with an index of our own, which is alone in its folder."""
         # If we are killed, it is then swept with the worktree.
-        place = self.own if _has_mark(self.own) else None
+        place = self.own if has_mark(self.own) else None
         with (
             disk_errors("Git's work cannot be prepared"),
             tempfile.TemporaryDirectory(prefix="trio-agents-", dir=place) as folder,
@@ -166,7 +165,7 @@ class Git:
             if is_copy and (self.own / "index").exists():
                 # With its time, by which git tells whether a file may have changed since.
                 shutil.copy2(self.own / "index", index)
-            yield {"GIT_INDEX_FILE": str(index)}
+            yield self.with_env(GIT_INDEX_FILE=str(index))
 
     def read_own(self, name: str) -> str:
         with disk_errors(f"{self.own / name} cannot be read"):
@@ -185,20 +184,18 @@ class Git:
             return head
         parent = [] if head is None else ["-p", head]
         commit = ("commit-tree", "--no-gpg-sign", "-m", "Uncommitted work", *parent, tree)
-        return await self.say(*commit, env=_SIGNATURE)
+        return await self.with_env(**_SIGNATURE).say(*commit)
 
     async def capture(self) -> CapturedTree:
         """Store the folder as it is, but for the files that git ignores."""
         # A copy of the index knows which files are tracked though ignored, and which are unchanged.
-        with self.temporary_index(is_copy=True) as env:
-            listing = ("ls-files", "-z", "-v", "--stage", "--others", "--exclude-standard")
-            index, nested, trusted = self._read_listing(await self.say(*listing, env=env))
+        with self.temporary_index(is_copy=True) as copy:
+            listing = ("ls-files", "-v", "--stage", "--others", "--exclude-standard")
+            index, nested, trusted = self._read_listing(await copy.entries(*listing))
             for flag in ("--no-assume-unchanged", "--no-skip-worktree") if trusted else ():
-                await self.run(
-                    "update-index", flag, "-z", "--stdin", stdin=path_list(trusted), env=env
-                )
-            await self._add_all_but(nested, env)
-            tree = await self.say("write-tree", "--missing-ok", env=env)
+                await copy.run("update-index", flag, "-z", "--stdin", stdin=trusted)
+            await copy._add_all_but(nested)
+            tree = await copy.say("write-tree", "--missing-ok")
             omitted = tuple(path for path in nested if os.listdir(self.folder / path))
         return CapturedTree(tree, omitted, tuple(index))
 
@@ -227,39 +224,37 @@ class Git:
         return [path for path in await self.skipped() if path in missing] if missing else []
 
     async def skipped(self) -> list[str]:
-        listing = await self.say("ls-files", "-z", "-t")
-        return [entry[2:] for entry in listing.split("\0") if entry.startswith("S ")]
+        return [entry[2:] for entry in await self.entries("ls-files", "-t") if entry[:2] == "S "]
 
     async def bring_in(self, paths: Collection[str]) -> None:
         """Write files that are `left_out`."""
         if paths:
             checkout = ("checkout-index", "--ignore-skip-worktree-bits", "-z", "--stdin")
-            await self.run(*checkout, stdin=path_list(paths))
+            await self.run(*checkout, stdin=paths)
 
     async def stop_skipping(self, paths: Collection[str]) -> None:
         """Otherwise git would not see that a file which it had left out has been deleted."""
         if paths:
-            unmark = ("update-index", "--no-skip-worktree", "-z", "--stdin")
-            await self.run(*unmark, stdin=path_list(paths))
+            await self.run("update-index", "--no-skip-worktree", "-z", "--stdin", stdin=paths)
 
-    async def _add_all_but(self, nested: Iterable[str], env: Mapping[str, str]) -> None:
+    async def _add_all_but(self, nested: Iterable[str]) -> None:
         # Git would run a command in each nested repository, under that one's settings.
-        paths = path_list([".", *(f":(exclude,literal){path}" for path in nested)])
+        paths = [".", *(f":(exclude,literal){path}" for path in nested)]
         add = ("add", "-A", "--no-ignore-errors", "--pathspec-from-file=-", "--pathspec-file-nul")
         # Git gives up if a file goes while it looks, as those of a build or a test run do.
         for _ in range(_ADD_ATTEMPTS):
-            done = await self.run(*add, stdin=paths, env=env, check=False)
+            done = await self.run(*add, stdin=paths, check=False)
             # With 1 it has added everything, and remarks that an excluded path is ignored too.
             if done.returncode in (0, 1):
                 return
         raise failure(f"`git add` failed in {self.folder}", done)
 
-    def _read_listing(self, listing: str) -> tuple[list[str], list[str], list[str]]:
+    def _read_listing(self, listing: list[str]) -> tuple[list[str], list[str], list[str]]:
         """The index, the nested repositories, and the files that git is not to look at."""
         index = []
         nested = []
         trusted = []
-        for entry in filter(None, listing.split("\0")):
+        for entry in listing:
             tag, _, rest = entry.partition(" ")
             if tag == "?":
                 if rest.endswith("/"):
@@ -281,8 +276,7 @@ class Git:
         if not (old and new):  # which stands for a tree with nothing in it
             empty = await self.say("mktree")
             return await self.changes(old or empty, new or empty)
-        raw = await self.say("diff-tree", "-r", "-z", "--ignore-submodules=none", old, new)
-        fields = raw.split("\0")[:-1]
+        fields = await self.entries("diff-tree", "-r", "--ignore-submodules=none", old, new)
         return {path: how.split()[1] for how, path in zip(fields[::2], fields[1::2], strict=True)}
 
     async def step(self, old: str, new: str, only: Iterable[str] | None = None) -> None:
@@ -298,14 +292,13 @@ class Git:
                     file.unlink()
                 remove_empty_parents(file, self.folder)
         if written:
-            with self.temporary_index() as env:
+            with self.temporary_index() as scratch:
                 # Not `read-tree`, for which a partial clone would download every file.
-                entries = (await self.run("ls-tree", "-r", "-z", new)).stdout
-                await self.run("update-index", "-z", "--index-info", stdin=entries, env=env)
-                checkout = ("checkout-index", "--force", "-z", "--stdin")
+                entries = await self.entries("ls-tree", "-r", new)
+                await scratch.run("update-index", "-z", "--index-info", stdin=entries)
                 # The attributes come first, since they say which filter each other file needs.
                 for paths in filter(None, [list(filter(is_attributes, written)), written]):
-                    await self.run(*checkout, stdin=path_list(paths), env=env)
+                    await scratch.run("checkout-index", "--force", "-z", "--stdin", stdin=paths)
 
 
 def failure(headline: str, done: CommandResult) -> CommandError:
@@ -341,221 +334,8 @@ def remove_empty_parents(path: Path, top: Path) -> None:
             return
 
 
-def path_list(paths: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)
-
-
-# Adding and removing git worktrees, safely beside other processes that do the same.
-#
-# Git keeps an *entry* for each worktree, in ``.git/worktrees/``. Two kinds of ``flock`` order our
-# work on those. Both are on directories that git made, so they leave no file behind, and the system
-# lets go of them when a process dies.
-#
-# - The repository's lock is held while an entry is added or removed. Git itself reads half-written
-#   entries, and fails.
-# - An entry's lock is held for as long as its worktree is in use. An entry that has our mark, and
-#   whose lock can be taken, was left by a process that was killed.
-
-
-PREFIX = "trio-agents-worktree-"
-PATIENCE = 120
-"""Seconds, for the repository's lock and for each piece of work that cannot be cancelled."""
-
-_MARK = "in use by trio_agents"
-_ATTEMPTS = 3
-_KEYS = "git-crypt/keys"
-# What git itself keeps in its directory, and what we do. Git LFS finds its own, and keys are
-# copied.
-_GITS_OWN = re.compile(
-    r"[A-Z_]+|.*\.lock|(config|gc|index|sharedindex|packed-refs)(\..*)?|(rebase|trio-agents)-.*"
-    "|branches|commondir|description|fsmonitor.*|git-crypt|gitdir|hooks|info|lfs|locked|logs"
-    "|modules|next-index.*|objects|refs|reftable|remotes|rr-cache|sequencer|shallow|worktrees"
-)
-
-
-@asynccontextmanager
-async def open_checkout(repo: Git, commit: str, path: Path) -> AsyncIterator[Git]:
-    """A worktree at ``path`` that has the files of ``commit``."""
-    with ExitStack() as locks:
-        entry = None
-        try:
-            async with locked(repo):
-                _make_folder(path)
-                # Shielded, as we must learn of an entry that was made, in order to remove it.
-                with trio.fail_after(PATIENCE, shield=True):
-                    entry = await _add(repo, commit, path)
-                await _lock(entry, locks)
-            checkout = Git(path, entry, repo.common)
-            async with _copy_of_keys(repo, entry):
-                _share_filter_state(repo, entry)
-                # The slow part, unlocked.
-                await checkout.run("read-tree", "--reset", "-u", "HEAD", may_be_sparse=True)
-                yield checkout
-        finally:
-            if entry is not None:
-                with trio.move_on_after(PATIENCE, shield=True):
-                    await _remove(repo, entry, path)
-
-
-@asynccontextmanager
-async def _copy_of_keys(repo: Git, entry: Path) -> AsyncIterator[None]:
-    """Give ``entry`` the keys of git-crypt, so that ``git-crypt lock`` there harms nothing else.
-
-    That command deletes a key, of which the user may have no other copy. Then it takes the filter
-    out of the settings that all worktrees share, and the user's next commit would be in the clear.
-    A read-only folder stops it at the first step. Root gets past that, so the filter is put back.
-    """
-    copy = entry / _KEYS
-    keys = [*repo.common.glob(f"{_KEYS}/*"), *repo.own.glob(f"{_KEYS}/*")]
-    settings = b""
-    if keys:
-        ask = ("config", "--local", "-z", "--get-regexp", r"^(filter|diff)\.git-crypt")
-        settings = (await repo.run(*ask, check=False)).stdout
-        with disk_errors(f"The keys of git-crypt cannot be copied to {entry}"):
-            copy.mkdir(parents=True)
-            for key in keys:
-                shutil.copy(key, copy)
-            copy.chmod(0o500)
+def has_mark(entry: Path) -> bool:
     try:
-        yield
-    finally:
-        if any(key.exists() and not (copy / key.name).exists() for key in keys):
-            with trio.move_on_after(PATIENCE, shield=True):
-                for setting in os.fsdecode(settings).split("\0")[:-1]:
-                    await repo.run("config", *setting.split("\n", 1))
-
-
-def _share_filter_state(repo: Git, entry: Path) -> None:
-    """A filter may look for its state in git's directory, which is now ``entry``.
-
-    It gets links, since what it stores there may be large, and must last as long as a patch does.
-    """
-    with disk_errors(f"{entry} cannot be written"):
-        for path in [*repo.own.iterdir(), *repo.common.iterdir()]:
-            if not _GITS_OWN.fullmatch(path.name) and not os.path.lexists(entry / path.name):
-                (entry / path.name).symlink_to(path.resolve())
-
-
-async def sweep(repo: Git, spare: Callable[[Git], Awaitable[bool]]) -> None:
-    """Remove what killed processes left, but for those that ``spare`` wants kept."""
-    # Under the repository's lock throughout, so that nobody finds a path that is only half free.
-    async with locked(repo):
-        for entry in filter(_has_mark, list(repo.common.glob("worktrees/*"))):
-            with ExitStack() as locks:
-                if not await _lock(entry, locks):
-                    continue
-                folder = _folder_of(entry)
-                if folder is not None and await spare(Git(folder, entry, repo.common)):
-                    continue
-                if folder is None or await trio.to_thread.run_sync(_remove_folder, folder):
-                    _remove_entry(entry)
-
-
-@asynccontextmanager
-async def locked(repo: Git, if_it_has: Path | None = None) -> AsyncIterator[None]:
-    """Hold the repository's lock.
-
-    :param if_it_has: Only if this worktree is among the repository's files, where one that is half
-        made or half gone looks like uncommitted work.
-    """
-    is_needed = if_it_has is None or if_it_has.is_relative_to(repo.folder)
-    with ExitStack() as locks:
-        if is_needed and not await _lock(repo.common, locks, PATIENCE):
-            raise CommandError(
-                f"Another process has had {repo.folder} locked for {PATIENCE} seconds. "
-                "See whether it is stuck."
-            )
-        yield
-
-
-async def _lock(directory: Path, locks: ExitStack, patience: float = 0) -> bool:
-    """Hold its lock until ``locks`` is closed. Say whether it could be had."""
-    if sys.platform == "win32":
-        raise CommandError("Worktrees and patches need file locks that Windows lacks. Use WSL.")
-    try:
-        return await hold(directory, locks, patience)
-    except OSError as error:
-        raise CommandError(f"{directory} cannot be locked: {error}. Use a local disk.") from error
-
-
-def _make_folder(path: Path) -> None:
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        is_free = not os.listdir(path) and path.lstat().st_uid == os.getuid()
-    except OSError as error:
-        raise CommandError(f"A worktree cannot be made at {path}: {error}.") from error
-    if not is_free:
-        raise CommandError(
-            f"A worktree cannot be made at {path}, which is in use. It takes a folder that does "
-            "not exist yet, or an empty one of your own."
-        )
-
-
-async def _add(repo: Git, commit: str, path: Path) -> Path:
-    # Detached, so that no branch is made. Locked, so that `git gc` leaves the entry to us.
-    add = ("worktree", "add", "--detach", "--no-checkout", "--lock", "--reason", _MARK)
-    run = functools.partial(repo.run, *add, str(path), commit, may_be_sparse=True)
-    try:
-        for _ in range(_ATTEMPTS - 1):  # the user's own git does not take our lock
-            if (await run(check=False)).returncode == 0:
-                break
-            _make_folder(path)
-        else:
-            await run()
-    except BaseException:
-        with suppress(OSError):
-            os.rmdir(path)
-        raise
-    return named_in(path / ".git")
-
-
-async def _remove(repo: Git, entry: Path, folder: Path) -> None:
-    """By hand: ``git worktree remove`` refuses a folder whose ``.git`` was damaged.
-
-    If this fails, the entry stays, and the next sweep tries again.
-    """
-    with suppress(CommandError, FileNotFoundError):
-        async with locked(repo, if_it_has=folder):
-            is_gone = await trio.to_thread.run_sync(_remove_folder, folder)
-        if is_gone:
-            async with locked(repo):
-                _remove_entry(entry)
-
-
-def _remove_entry(entry: Path) -> None:
-    _remove_folder(entry)
-    with suppress(OSError):
-        entry.parent.rmdir()
-
-
-def _remove_folder(folder: Path) -> bool:
-    """Say whether it is gone."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.is_dir() and not folder.is_symlink():  # a build may have left read-only folders
-        with suppress(OSError):
-            folder.chmod(0o700)
-            for parent, names, _ in os.walk(folder):
-                for path in (Path(parent, name) for name in names):
-                    if not path.is_symlink():
-                        path.chmod(0o700)
-        shutil.rmtree(folder, ignore_errors=True)
-    return not os.path.lexists(folder)
-
-
-def _has_mark(entry: Path) -> bool:
-    try:
-        return (entry / "locked").read_bytes().strip() == _MARK.encode()
+        return (entry / "locked").read_bytes().strip() == MARK.encode()
     except OSError:
         return False
-
-
-def _folder_of(entry: Path) -> Path | None:
-    """``None`` if it is gone, or if what is at its path now may be somebody else's."""
-    with suppress(OSError):
-        folder = named_in(entry / "gitdir").parent
-        link = folder / ".git"
-        if link.is_file():
-            return folder if named_in(link) == entry else None
-        if folder.name.startswith(PREFIX) and folder.is_dir():
-            return folder
-    return None

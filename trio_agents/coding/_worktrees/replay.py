@@ -44,21 +44,13 @@ import attrs
 import cattrs
 import trio
 
-from trio_agents import Context, Middleware
-from trio_agents._agent.agent import Agent
+from trio_agents import Agent, CommandError, Context, ContinuationError, Middleware, ToolCall
 from trio_agents._stages.stage import node_of
-from trio_agents._values.errors import CommandError, ContinuationError
-from trio_agents._values.messages import ToolCall
-from trio_agents._values.requests import Delta, Emit, Reply, Request, SessionDelta
+from trio_agents._values.requests import Delta, Emit, Reply, Request, Respond, SessionDelta
 from trio_agents.coding._clis.runner import Cli
-from trio_agents.coding._worktrees.changes import (
-    GitState,
-    Patch,
-    WorktreeFolder,
-    apply_in,
-    patch_between,
-)
+from trio_agents.coding._worktrees.changes import Patch, apply_in, patch_between
 from trio_agents.coding._worktrees.git import PATIENCE, Git
+from trio_agents.coding._worktrees.state import GitState, WorktreeFolder
 
 MAX_NOTED_PATCHES = 1 << 20
 """In characters, for all steps together. Further work is kept only in the repository."""
@@ -229,9 +221,7 @@ class EditLog(Middleware):
         async with self._around(ctx, is_function=True):
             return await proceed(call)
 
-    async def respond(
-        self, ctx: Context, request: Request, emit: Emit, proceed: Callable[..., Awaitable[Reply]]
-    ) -> Reply:
+    async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         async with self._alone():
             await self._catch_up(len(self._edits.steps))
         await self._check_commits()

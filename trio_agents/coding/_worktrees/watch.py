@@ -83,9 +83,7 @@ class Watch(Generic[T]):
 
     async def _list_ignored(self) -> set[str]:
         # "matching" names a folder only if all that could ever be in it is ignored too.
-        status = ("status", "--porcelain", "-z", "--no-renames", "--ignore-submodules")
-        listing = await self._git.say(
-            *status, "--ignored=matching", "-unormal", env={"GIT_OPTIONAL_LOCKS": "0"}
-        )
-        names = [entry[3:] for entry in listing.split("\0") if entry.startswith("!! ")]
-        return {str(self._git.folder / name) for name in names}
+        status = ("status", "--porcelain", "--no-renames", "--ignore-submodules", "-unormal")
+        git = self._git.with_env(GIT_OPTIONAL_LOCKS="0")
+        listing = await git.entries(*status, "--ignored=matching")
+        return {str(git.folder / entry[3:]) for entry in listing if entry.startswith("!! ")}
