@@ -29,7 +29,8 @@ from trio_agents._values import checks, errors
 from trio_agents._values.approvals import InvalidDecision, PendingCall
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents.display._keyboard import Pipe, Terminal
-from trio_agents.display._transcript import Transcript, call_text, spent
+from trio_agents.display._text import spent
+from trio_agents.display._transcript import Transcript, call_text
 
 with needs_extra("display"):
     from rich.console import Console

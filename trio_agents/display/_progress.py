@@ -12,7 +12,7 @@ from typing import Any
 from trio_agents._extras import needs_extra
 from trio_agents._stages.each import Each
 from trio_agents._values import checks
-from trio_agents.display._transcript import spent
+from trio_agents.display._text import spent
 
 with needs_extra("display"):
     from rich.console import Console

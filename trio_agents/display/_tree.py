@@ -15,7 +15,7 @@ from trio_agents._extras import needs_extra
 from trio_agents._format import events
 from trio_agents._nursery import open_nursery
 from trio_agents._values.usage import NO_USAGE, Usage
-from trio_agents.display._transcript import safe, spent
+from trio_agents.display._text import safe, spent
 
 with needs_extra("display"):
     from rich.console import Console, ConsoleOptions, Group, RenderResult
