@@ -1,6 +1,7 @@
 """`nox` runs lint, types and tests. `nox -l` lists the rest."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,12 +10,17 @@ import nox
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
+if not sys.argv[1:]:
+    nox.options.parallel = 3  # which holds back each one's output until it ends
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 ROOT = Path(__file__).parent
 # One more worker than cores, since many tests wait for a socket or a process.
-PARALLEL = ["-q", "-n", str((os.cpu_count() or 1) + 1), "--dist=worksteal"]
+WORKERS = ["-n", str((os.cpu_count() or 1) + 1)]
+PARALLEL = ["-q", *WORKERS, "--dist=worksteal"]
+# The local model takes every core, and is several times slower if it has to share them.
+NEEDS_EVERY_CORE = "local_model or test_quickstart.py or (test_local.py and not interruption)"
 
 
 def install(session, *groups, options=()):
@@ -23,7 +29,7 @@ def install(session, *groups, options=()):
     session.install(*options, "-e", EXTRAS, *nox.project.dependency_groups(PROJECT, *groups))
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session):
     """Check all the code with ruff."""
     session.install("ruff")
@@ -31,7 +37,7 @@ def lint(session):
     session.run("ruff", "format", "--check")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def types(session):
     """Check the source with mypy, and the typing examples with mypy and pyright."""
     install(session, "types")
@@ -39,7 +45,7 @@ def types(session):
     session.run("pyright", "--pythonpath", str(Path(session.bin) / "python"))
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def tests(session):
     """Run the tests that need no model, CLI, server or browser. Arguments go to pytest."""
     install(session, "test")
@@ -48,7 +54,7 @@ def tests(session):
 
 @nox.session(venv_backend="uv")
 def oldest(session):
-    """Run the tests with the lowest version of each dependency that the package allows."""
+    """Run the tests, the slow ones too, with the lowest version of each dependency."""
     floors = [*PROJECT["project"]["dependencies"]]
     for extra in PROJECT["project"]["optional-dependencies"].values():
         floors += extra
@@ -60,19 +66,24 @@ def oldest(session):
 def live(session):
     """Drive the local model, the real coding CLIs, real servers and a browser, on loopback."""
     install(session, "live")
-    session.run("pytest", "-q", "-rs", "--durations=5", *(session.posargs or ["tests/live"]))
-    if not session.posargs:
-        session.run("pytest", *PARALLEL, "-m", "slow")
+    pytest = ["pytest", "-q", "-rs", "--durations=10", "--timeout=480"]
+    if session.posargs:
+        session.run(*pytest, *session.posargs)
+        return
+    session.run_install("python", "-m", "tests.live.programs")
+    session.run(*pytest, "tests/live", "-k", NEEDS_EVERY_CORE)
+    by_file = [*WORKERS, "--dist=loadgroup", "--no-loadscope-reorder"]  # see tests/live/conftest.py
+    session.run(*pytest, "tests/live", "-k", f"not ({NEEDS_EVERY_CORE})", *by_file)
 
 
-@nox.session(reuse_venv=False)
+@nox.session(reuse_venv=False, allow_parallel=True)
 @nox.parametrize("source", ["wheel", "git"])
 def package(session, source):
     """Install from a built wheel or from a git URL, and run outside the checkout."""
     with tempfile.TemporaryDirectory() as folder:
         if source == "wheel":
-            session.install("build")
-            session.run("python", "-m", "build", "--outdir", folder, silent=True)
+            session.install("build[uv]")
+            session.run("pyproject-build", "--installer=uv", "--outdir", folder, silent=True)
             session.install(str(next(Path(folder).glob("*.whl"))))
         else:
             session.install(f"trio-agents @ git+{ROOT.as_uri()}")
@@ -80,7 +91,7 @@ def package(session, source):
             session.run("python", "-I", "-W", "error", str(ROOT / "tests/installed.py"))
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def docs(session):
     """Build the manual into docs/_build. Any warning is an error."""
     install(session, "docs")

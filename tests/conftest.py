@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 import os
 import signal
@@ -13,6 +14,9 @@ OUTSIDE += ("MISTRAL", "AZURE", "AWS", "CLAUDE", "CODEX", "OTEL", "TEMPORAL", "C
 # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Collecting the tests makes millions of objects that stay, and the default would scan them often.
+gc.set_threshold(20_000)
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +38,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = failing_on_cancelled(item.obj)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def failing_on_cancelled(test):

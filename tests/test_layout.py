@@ -1,5 +1,6 @@
 import ast
 import importlib
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -65,9 +66,16 @@ PUBLIC = {
 }
 
 
-def modules():
+def folder_of(path):
+    return path.relative_to(PACKAGE).with_suffix("").parts[0]
+
+
+def modules(*words):
+    """Each module's folder, path and tree. Parsing is slow, so ``words`` can narrow them down."""
     for path in PACKAGE.rglob("*.py"):
-        yield path.relative_to(PACKAGE).with_suffix("").parts[0], path, ast.parse(path.read_text())
+        text = path.read_text()
+        if not words or any(word in text for word in words):
+            yield folder_of(path), path, ast.parse(text)
 
 
 def test_imports_point_one_way():
@@ -110,7 +118,9 @@ def test_no_package_touches_the_underscore_names_of_another():
 
 def test_no_test_module_imports_another():
     for path in TESTS.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        if not re.search(r"(?<!def )\btest_", text := path.read_text()):
+            continue  # parsing them all takes seconds
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tests"):
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
                 assert not any(name.startswith("test_") for name in names), path
@@ -118,13 +128,14 @@ def test_no_test_module_imports_another():
 
 def test_processes_start_in_one_folder():
     starters = {"run_process", "open_process", "Popen", "posix_spawn", "posix_spawnp", "fork"}
-    for folder, path, tree in modules():
+    for folder, path, tree in modules(*starters):
         used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         assert folder == "processes" or not used & starters, path
 
 
 def test_every_public_module_is_pinned():
-    assert {folder for folder, _, _ in modules() if folder[0] != "_"} == PUBLIC.keys() - {""}
+    folders = {folder_of(path) for path in PACKAGE.rglob("*.py")}
+    assert {folder for folder in folders if folder[0] != "_"} == PUBLIC.keys() - {""}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.live.coding.install import install
+from tests.live.programs import coding_clis
 from trio_agents.processes import run_command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it takes a network namespace")
@@ -29,7 +29,7 @@ ACP = ["gemini", "opencode"]
 
 @pytest.fixture(scope="module")
 def installed():
-    return install()
+    return coding_clis()
 
 
 @pytest.mark.parametrize("cli", ["claude", "codex", "pi", "acpx", *ACP])

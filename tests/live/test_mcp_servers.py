@@ -1,20 +1,18 @@
 """Our client against the MCP project's own filesystem, git and everything servers."""
 
 import contextlib
-import hashlib
 import json
 import os
 import random
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.live.programs import mcp_servers
 from tests.mcp.helpers import PNG, use
 from tests.support import procs
 from tests.support.helpers import agent, only, read
@@ -22,13 +20,8 @@ from trio_agents import File, Progress, ToolCall, mcp
 from trio_agents.messages import Text
 from trio_agents.processes import Sandbox, open_command
 
-pytestmark = pytest.mark.timeout(900)  # the first test installs them
+pytestmark = pytest.mark.timeout(900)  # the first test may have to install them
 
-FROM_NPM = [
-    "@modelcontextprotocol/server-filesystem@2026.8.31",
-    "@modelcontextprotocol/server-everything@2026.8.31",
-]
-FROM_PYPI = "mcp-server-git==2026.10.19"
 # The everything server has no option to keep it off the other interfaces.
 ON_LOOPBACK = """
 const {Server} = require("net"), listen = Server.prototype.listen;
@@ -40,33 +33,7 @@ Server.prototype.listen = function (port, ready) {
 
 @pytest.fixture(scope="session")
 def installed():
-    """A cache folder with the servers in it, and with Node if this machine has none."""
-    pins = hashlib.sha256(repr([FROM_NPM, FROM_PYPI, sys.version]).encode()).hexdigest()[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "trio-agents-live" / f"mcp-{pins}"
-    if not (folder / "complete").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        run = partial(subprocess.run, check=True, timeout=600, env=environment(folder, os.environ))
-        if not shutil.which("npm"):
-            assert shutil.which("micromamba"), "Install Node, or micromamba to get it with."
-            run(
-                [
-                    "micromamba",
-                    "create",
-                    "-qy",
-                    "-p",
-                    folder / "node",
-                    "-c",
-                    "conda-forge",
-                    "nodejs",
-                ]
-            )
-        run(["npm", "install", "--prefix", folder, "--no-audit", "--no-fund", *FROM_NPM])
-        run([sys.executable, "-m", "venv", folder / "python"])
-        run([folder / "python/bin/pip", "install", "-q", "--no-compile", FROM_PYPI])
-        (folder / "complete").touch()
-    return folder
+    return mcp_servers()
 
 
 def environment(folder, base=None):
