@@ -1,24 +1,30 @@
 import contextlib
 import json
+from typing import Any
 
+import attrs
 import pytest
 import trio
 
 from tests.store.helpers import parrot, texts
-from tests.support.helpers import agent, approve_all, only, paused, read, results, said, sign
+from tests.support.helpers import agent, approve_all, gate, only, paused, read, results, said, sign
 from trio_agents import (
     Agent,
     CompositionError,
     Context,
     Continuation,
     File,
+    Middleware,
     Partial,
+    ProviderError,
     Reasoning,
     Reply,
     RequestStarted,
     Token,
     ToolCall,
+    fallback,
     stage,
+    team,
 )
 from trio_agents.messages import AssistantMessage, Text, Thinking
 from trio_agents.middleware import Blocked, Guard
@@ -231,3 +237,83 @@ async def test_a_check_that_asks_does_not_check_its_own_answer():
     desk = parrot().replace(middleware=[Guard(input=moderated)])
     snapshot = await paused(desk.run("go"))
     assert await desk(snapshot.answer(snapshot.pending[0].id, "stop")) == "stop"
+
+
+@attrs.frozen
+class Login:
+    password: str
+
+
+async def mask_by_model(text):
+    await agent("judge", "Mask it.")("Is it secret?")
+    return mask(text)
+
+
+@pytest.mark.parametrize("check", [mask, mask_by_model])
+@pytest.mark.parametrize(
+    ("input", "passed"),
+    [
+        ("It is hunter2", "It is ***"),
+        (["It is", "hunter2"], ["It is\n***"]),
+        ({"password": "hunter2"}, {"password": "***"}),
+        ([Login("hunter2")], [Login("***")]),
+    ],
+)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda desk: desk,
+        lambda desk: desk.retry(2).timeout(60) >> stage(str.strip),
+        lambda desk: desk >> agent("next", "ok"),
+        lambda desk: team(desk, agent("other")),
+    ],
+)
+async def test_no_snapshot_holds_what_was_taken_out_of_the_input(wrap, input, passed, check):
+    saved, asked = [], []
+    kind = list[Login] if passed == [Login("***")] else Any
+    options = {"input": kind, "instructions": lambda input: asked.append(input) or ""}
+    desk = agent("a", ToolCall("sign"), "ok", tools=[sign], **options)
+    flow = wrap(desk.replace(middleware=[Guard(input=check)]))
+    snapshot = await paused(flow.run(input, on_checkpoint=saved.append))
+    assert "hunter2" not in json.dumps([each.to_jsonable() for each in (*saved, snapshot)])
+    assert await flow(approve_all(snapshot)) == "ok"
+    assert asked == [passed, passed]
+
+
+class Moderated(Middleware):
+    async def stage(self, ctx, input, proceed):
+        await agent("moderator", "Fine.")(input)
+        return await proceed(input)
+
+
+@pytest.mark.parametrize("by", ["a handler", "a function", "a fallback", "a hook"])
+async def test_code_that_had_the_input_resumes_with_the_same(by):
+    gated = gate()
+    guarded = {"middleware": [Guard(input=mask)]}
+    desk = agent("a", ToolCall("sign"), "ok", tools=[sign], **guarded)
+    broken = agent("broken", ProviderError("Down"), repeat=True, **guarded)
+
+    async def spare(text):
+        return await gated(text)
+
+    async def front(text):
+        return await desk(text)
+
+    flow = {
+        "a handler": broken.catch(ProviderError, lambda text, _: gated(text)),
+        "a function": stage(front),
+        "a fallback": fallback(broken, stage(spare)),
+        "a hook": desk.retry(2),
+    }[by]
+    hooks = [Moderated()] if by == "a hook" else []
+    snapshot = await paused(flow.run("hunter2", middleware=hooks))
+    assert (await flow.run(approve_all(snapshot), middleware=hooks)).output == "ok"
+
+
+async def test_a_sent_message_is_kept_as_it_was_passed():
+    desk = agent("a", ToolCall("sign"), "ok", tools=[sign], middleware=[Guard(input=mask)])
+    async with desk.session("one") as session:
+        session.send("It is hunter2")
+        *_, ending = [event async for event in session]
+    assert "hunter2" not in json.dumps(ending.snapshot.to_jsonable())
+    assert texts((await desk.run(approve_all(ending.snapshot))).continuation)[1] == "It is ***"

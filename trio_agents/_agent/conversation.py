@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import attrs
 
-from trio_agents._agent.prompt import opening
+from trio_agents._agent.prompt import opening, read_back
 from trio_agents._agent.toolsets import BLOCK
+from trio_agents._format import values
 from trio_agents._journal.record import Keys, Record
 from trio_agents._run.context import ASIDE, TOLD, current_invocation
 from trio_agents._run.invocation import Invocation
@@ -108,9 +109,13 @@ class Conversation:
             with contextlib.suppress(Blocked):  # it was sent to a run that is over
                 earlier = extended(earlier, [await self._invocation.admit(message)])
         for message in opening(earlier, input, self._invocation.contributions):
-            passed = message if input is None else await self._invocation.admit(message)
-            if isinstance(input, str) and passed != message:
-                self._asked.note(_PASSED_INPUT, passed.text)
+            try:
+                passed = message if input is None else await self._invocation.admit(message)
+            except Blocked:
+                self.slot.was_blocked = True
+                raise
+            if passed != message:
+                self._replace_input(input, passed)
             # A function may ask again what has got no answer.
             is_again = earlier.messages[-1:] == (passed,) and self.slot.inputs(self._record) > 1
             if not is_again:
@@ -120,7 +125,16 @@ class Conversation:
 
     def passed_input(self, input: object) -> object:
         """``input`` as the ``message`` hooks let it in, for whatever else the model sees."""
-        return self._asked.notes.get(_PASSED_INPUT, input)
+        passed = self._asked.notes.get(_PASSED_INPUT)
+        if passed is None:
+            return input
+        return read_back(values.restore(passed, {}), input, self._invocation.stage.accepts)
+
+    def _replace_input(self, input: object, passed: UserMessage) -> None:
+        """Keep ``passed`` in its place, and in the journal too if it is the run's own input."""
+        items = [part.text if isinstance(part, Text) else part for part in passed.parts]
+        self._asked.note(_PASSED_INPUT, values.store(items, {}))
+        self._run.journal.replace_input(input, self.passed_input(input))
 
     @property
     def _asked(self) -> Record:
@@ -213,6 +227,7 @@ class Conversation:
             except Blocked:
                 self.change(heard=heard + 1)  # or it would fail every later attempt too
                 raise
+            self.slot.record.store_sent_as(heard, message)
             self.change(continuation=extended(self.state.continuation, [message]), heard=heard + 1)
             self._invocation.save_state()
 

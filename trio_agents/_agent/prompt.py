@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from trio_agents._convert import jsontext
 from trio_agents._convert.shown import shown
@@ -51,6 +53,20 @@ def content(value: object, *, consume: bool = False) -> list[Text | File]:
     if not all(isinstance(item, str | Text | File) for item in items):
         return _as_json(value, consume=consume)
     return [Text(str.__str__(item)) if isinstance(item, str) else item for item in items]
+
+
+def read_back(items: list[str | File], like: object, kind: Any) -> object:
+    """The inverse of `content`: a value such as ``like``, a ``kind``, if the items make one."""
+    from trio_agents._convert.strict import STORED, structure  # which imports cattrs
+
+    given: Any = like if isinstance(like, list | tuple) else [like]
+    if not all(isinstance(item, str | Text | File) for item in given):
+        with contextlib.suppress(TypeError, ValueError):
+            [text] = items
+            return structure(
+                STORED, json.loads(cast(str, text)), type(like) if kind is Any else kind
+            )
+    return items[0] if len(items) == 1 and given is not like else items
 
 
 def result_content(value: object) -> list[Text | File]:

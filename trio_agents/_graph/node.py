@@ -178,6 +178,13 @@ class Node:
             parts = parts[:1]
         return self.passes_conversation_to(0) and all(p.starts_with_holder() for p in parts)
 
+    def starts_with_agents(self) -> bool:
+        """Whether only agents are given its input."""
+        if self.traits is None:
+            return self.provider is not None
+        is_piped = self.traits.is_chain or self.traits.is_conditional
+        return all(part.starts_with_agents() for part in self.parts[: 1 if is_piped else None])
+
     def holders(self) -> list[Self]:
         """The agents that a continuation can reach. If there are several, they are alternatives."""
         nodes: list[Any] = [self]

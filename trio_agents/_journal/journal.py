@@ -32,6 +32,7 @@ class Journal:
         self.log = storing.ChangeLog(root)
         self._has_header = False
         self._input: Any = keep(input)
+        self._given = self._passed = input
         self.continuation = continuation
         self.budget = budget
         # Under each record, by their names, the loaded children that hold an approved call.
@@ -58,6 +59,26 @@ class Journal:
                 siblings = self._approved.setdefault(record.parent, {})
                 if not record.is_question:  # which may have changed, and is then asked again
                     siblings.setdefault(record.name, []).append(record)
+
+    def replace_input(self, given: object, passed: object) -> None:
+        """If ``given`` is the run's input, store what a guard has ``passed`` in its place.
+
+        Not if users' code has had it, or may yet: a replay knows that code's calls by their inputs.
+        """
+        if given is not self._given or self.has_replaced_input:
+            return
+        assert self.root.stage is not None
+        _, *below = self.root.walk()
+        if self.root.stage.starts_with_agents() and all(r.position is not None for r in below):
+            self._passed, self._input, self._has_header = passed, keep(passed), False
+
+    @property
+    def has_replaced_input(self) -> bool:
+        return self._passed is not self._given
+
+    def as_replayed(self, value: object) -> object:
+        """``value`` or, if it is the run's input, what a resumed run would have in its place."""
+        return self._passed if value is self._given else value
 
     def key_of(self, record: Record | None, below: str | None = None) -> str:
         """A name for an invocation that survives resuming, and that no other run has.

@@ -84,6 +84,7 @@ class Record:
     notes: Mapping[str, Any] = {}
     """JSON data that its stage, or a block inside that, needs again on a replay."""
     sent: tuple[UserMessage, ...] = ()
+    _passed: Mapping[int, UserMessage] = {}
     epoch = 0
     """The turn or round that calls are now made in. A replay does not go through the others."""
     source: object = None
@@ -234,6 +235,17 @@ class Record:
             failed = self._failures.pop()
             failed.is_caught = True
             failed.touch()
+
+    def store_sent_as(self, index: int, passed: UserMessage) -> None:
+        """Only at the root, since a function that is replayed sends its own again, as they were."""
+        if self.parent is None and passed != self.sent[index]:
+            self._passed = {**self._passed, index: passed}
+            self.touch()
+
+    @property
+    def stored_sent(self) -> Iterator[UserMessage]:
+        """``sent``, without what a guard has taken out."""
+        return map(self._passed.get, range(len(self.sent)), self.sent)
 
     def set_state(self, state: AgentState | None) -> None:
         self.state = state

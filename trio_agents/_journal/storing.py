@@ -217,7 +217,7 @@ class ChangeLog:
         fields = record.name, parent, record.key, record.usage, outcome, record.attempt
         self.put(EntryPart(id, *fields))
         slots = set()
-        for part in parts.details(id, record.state, record.notes.items(), record.sent):
+        for part in parts.details(id, record.state, record.notes.items(), record.stored_sent):
             self.put(part)
             slots.add(part.slot)
         for slot in self._details.get(id, slots) - slots:

@@ -47,6 +47,8 @@ class SharedConversation:
     stamps: frozenset[str | None] = frozenset()
     """The providers of the agents on the line, between which the given one is made portable."""
     takes_messages = False
+    was_blocked = False
+    """Whether a guard has refused an input, though a stage may have caught that."""
 
     def __init__(self, flow: Node, record: Record, given: Continuation | None = None) -> None:
         self.given = given

@@ -11,6 +11,7 @@ from trio.lowlevel import ParkingLot
 
 from trio_agents._format.snapshot import RunPaused
 from trio_agents._journal.journal import Journal
+from trio_agents._run.context import ASIDE
 from trio_agents._run.pause import Pause, Work
 from trio_agents._run.saving import Checkpoints
 from trio_agents._values.errors import ContinuationError
@@ -47,6 +48,9 @@ class Run:
     async def checkpoint(self) -> None:
         """Return once all that has happened so far is saved. If that fails, the run ends."""
         if self.checkpoints is None or not self.checkpoints.is_due:
+            return
+        # A guard may be asking a model about the input, which is not to be stored before it passes.
+        if ASIDE.get() and not (self.checkpoints.has_header or self.journal.jobs):
             return
         self.pause.count.value += 1
         try:

@@ -97,7 +97,7 @@ class Checkpoints:
     async def save_sent(self) -> None:
         """After a pause, add the messages that were sent before the reader knew of it."""
         root = self._journal.root
-        parts = details(ROOT, None, root.notes.items(), root.sent)
+        parts = details(ROOT, None, root.notes.items(), root.stored_sent)
         await self._append_shielded({part.slot: part for part in parts})
 
     async def _append_shielded(self, changes: Changes) -> None:

@@ -139,7 +139,7 @@ async def catch(
         if binds(error, here.depth):
             raise
         here.record.go_on()
-        return await call(handler, input, error)
+        return await call(handler, here.run.journal.as_replayed(input), error)
 
 
 async def timeout(here: Invocation, input: object, *, seconds: float) -> object:
