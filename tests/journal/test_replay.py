@@ -583,6 +583,14 @@ async def test_no_method_makes_an_objects_data_free_to_change(kind, name, make, 
     assert await replayed_after(lambda held: repr(vars(held)), only_read) is only_read
 
 
+@pytest.mark.parametrize("hold", [set, frozenset, dict.fromkeys])
+async def test_an_object_is_watched_as_a_key_too(hold):
+    for wrap in (lambda keys: keys), (lambda keys: Row(price=keys)):
+        row = Row(price=1)
+        with pytest.raises(ContinuationError, match="its new 'price'"):
+            await replayed_after(lambda _, row=row: vars(row).update(price=2), wrap(hold([row])))
+
+
 async def test_data_beside_a_connection_is_watched_and_a_long_chain_too():
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         job = Row(database=database, _rows=[Row(database=database)])

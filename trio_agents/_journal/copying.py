@@ -133,6 +133,8 @@ class _Copier:
         clone = self._copies[id(value)] = self._shallow(value)
         if clone is value or hasattr(cls, "__array__"):
             return clone
+        if isinstance(value, dict | set) and not _UNCHANGING.issuperset(map(type, value)):
+            self.shared += [key for key in value if _is_watched(type(key))]
         if isinstance(value, dict | list | collections.deque):
             self._count(len(value))
             if cls is dict and _UNCHANGING.issuperset(map(type, clone.values())):
@@ -200,8 +202,10 @@ def _watch(shared: list[object]) -> Iterator[tuple[object, dict[Any, Any], objec
             yield value, parts, owner, attribute
             if _can_close(type(value)):
                 owner, attribute = value, None
-            inner = [name for name in parts if _is_watched(type(parts[name]))]
-            found += [(parts[name], owner, attribute or name) for name in inner]
+            for name, part in parts.items():  # a dict's key may be an object too
+                for each in name, part:
+                    if _is_watched(type(each)):
+                        found.append((each, owner, attribute or name))
         seen.add(id(value))
 
 
