@@ -12,6 +12,8 @@
     How many cuts the transcript has, if any.
 ``item``
     The digest of the last run's input, if that was an item of `Store.each`.
+``input``
+    The digest of the run's input, if its journal has only what a guard made of that.
 ``waiting``
     An input that waits while the decided calls of the run before it are carried out.
 ``letter/<number>``, ``ruled/<digest>``
@@ -22,6 +24,7 @@ A chat has further rows, which `_turns` explains.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -54,6 +57,8 @@ _PART = "part/"
 _CONVERSATION = "conversation"
 _USAGE = "usage"
 _CUTS = "cuts"
+_INPUT = "input"
+HEADER_ROW = _PART + parts.HEADER
 ITEM = "item"
 WAITING = "waiting"
 LETTER = "letter/"
@@ -226,6 +231,16 @@ class KeyContents:
         except (ContinuationError, TypeError):  # a class that is gone, or an input with no digest
             return False
 
+    def note_input(self, given: object) -> None:
+        with contextlib.suppress(TypeError):  # then it cannot be known again
+            self.rows.put(_INPUT, Digest(digest(given)))
+
+    def is_the_runs_input(self, snapshot: Snapshot, input: object) -> bool:
+        with contextlib.suppress(TypeError):
+            if (noted := self.rows.get(_INPUT)) is not None:
+                return bool(noted.value == digest(input))
+        return self.is_input(contents_of(snapshot).input, input)
+
     def apply(self, changes: Changes) -> None:
         journal = self.journal
         for slot, part in changes.items():
@@ -263,7 +278,7 @@ class KeyContents:
 
     def clear_run(self) -> None:
         self.journal = {}
-        for name in [*self.rows.names(_PART), RESULT, WAITING]:
+        for name in [*self.rows.names(_PART), RESULT, WAITING, _INPUT]:
             self.rows.drop(name)
 
     def set_conversation(self, conversation: Continuation | None) -> None:
@@ -298,7 +313,7 @@ def title_of(messages: Iterable[Message], input: object = None) -> str | None:
 def title_and_usage(found: Mapping[str, bytes]) -> tuple[str | None, Usage]:
     """As far as the rows tell them, without the flow."""
     rows = Rows(found, _KINDS)
-    header = rows.get(_part_row(parts.HEADER))
+    header = rows.get(HEADER_ROW)
     conversations = [rows.get(name) for name in sorted(rows.names("turn/"))[:2]]
     conversations += [rows.get(_CONVERSATION), header and header.continuation]
     messages = [message for each in conversations if each for message in each.messages]

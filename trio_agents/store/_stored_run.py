@@ -2,7 +2,9 @@
 
 Nothing is written until the run's first checkpoint. What a new input does to the key, such as
 abandoning the run before, is committed together with that. So an input or an option that is
-refused or blocked changes nothing, and a crash leaves either the old run or the new one.
+refused changes nothing, and a crash leaves either the old run or the new one. But a guard may
+block an input only after a checkpoint. So until a conversation has taken its input, we keep the
+rows that were there before, and can put them back.
 
 A person's decision is never abandoned. If the run before holds decided calls that have not
 started, it is first resumed *held back*: those calls go through, and everything else parks.
@@ -22,7 +24,7 @@ import trio
 
 from trio_agents._agent.background import WINDING_UP
 from trio_agents._format.events import Completed, Failed
-from trio_agents._format.parts import Changes, pending_slot
+from trio_agents._format.parts import HEADER, Changes, pending_slot
 from trio_agents._format.snapshot import RunPaused, Snapshot, contents_of
 from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
@@ -44,6 +46,7 @@ from trio_agents._values.errors import AgentError, Blocked, CompositionError, Co
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store._contents import (
+    HEADER_ROW,
     ITEM,
     LETTER,
     RESULT,
@@ -58,7 +61,7 @@ from trio_agents.store._lease import RUNNING_UNDER, Found, Lease, Summary, stopp
 from trio_agents.store._log import write_events
 from trio_agents.store._mail import Mailbox
 from trio_agents.store._rows import Writes
-from trio_agents.store._tables import id_of
+from trio_agents.store._tables import CUTS, MARK, id_of
 from trio_agents.store._transcript import Messages, find_cut
 from trio_agents.store._turns import Stamp, Turns, marks_for
 from trio_agents.store._writer import RunEnd
@@ -119,6 +122,8 @@ class StoredRun(Producer):
         self._left_as: str | None = None
         self._decided: Snapshot | None = None  # the run before, if it holds decisions or tasks
         self._is_replacing = False  # whether the run before has been dropped for a new one
+        self._before: Writes | None = None  # the key's rows, while the input may yet be blocked
+        self._written: Writes = {}  # since then
 
     async def begin(self, channel: Channel | None) -> Start:
         try:
@@ -178,6 +183,7 @@ class StoredRun(Producer):
             self.options = attrs.evolve(self.options, owner=found.owner)
         options = self.options
         self._found = attrs.evolve(found, rows={})
+        self._before = dict(found.rows)
         self._mailbox.mail = found.mail
         if not is_new:
             self._number = self._number or found.run
@@ -222,6 +228,10 @@ class StoredRun(Producer):
             if self._decided is not None:
                 if has_unused_ruling(self._decided) or self._waiting is not None:
                     await self._resume_held_back(self._decided, start)
+                    # That stands, whatever becomes of the input.
+                    self._before = {**(self._before or {}), **self._written, WAITING: None}
+                    self._written = {WAITING: None}
+                    self._found = attrs.evolve(self._found, state="paused")
                 if (left := self._contents.snapshot_with_tasks()) is not None:
                     await self._resume_held_back(left, start, winds_up=True)
                 start.go_on_from(self._replace_run())
@@ -230,19 +240,18 @@ class StoredRun(Producer):
             except BaseException as error:
                 await self._save_unfinished(start, error)
                 raise
+            self._conclude(output, start.invocation.usage)
+            if self._is_turned_away:
+                await self._put_back("idle")
+                return output
             self._turns.keep_journal()
             self._contents.finish(output, start.invocation.usage)
-            self._conclude(output, start.invocation.usage)
             await self._save_the_end(start, "idle")
             return output
         except BaseException as error:
             self._note_failure(error)
             if self._summary is not None and self._is_turned_away:
-                # The key is as the run before left it.
-                summary = attrs.evolve(
-                    self._summary, state="paused", run=self._found.run, end=self._end("failed")
-                )
-                await self._lease.release({WAITING: None}, summary)
+                await self._put_back("failed")
             elif self._summary is not None:
                 await self._lease.release_if_possible(self._summarise(_state_after(error)))
             raise
@@ -260,7 +269,17 @@ class StoredRun(Producer):
         if not self._has_begun:
             self._turns.archive_the_old()
         self._contents.apply(self._sparing_pending_calls(changes))
-        self._follow_history(_settled_messages(self._line))
+        messages = _settled_messages(self._line)
+        self._follow_history(messages)
+        is_taken = self._is_replacing and (messages is not None or not self.flow.converses)
+        if is_taken or not (self._is_replacing or self._decided):
+            self._before = None
+        if (
+            HEADER in changes
+            and self._line
+            and self._line.invocation.run.journal.has_replaced_input
+        ):
+            self._contents.note_input(self._line.input)
         self._unwritten |= self._take_writes()
         summary = Summary("unfinished", self.options.owner, self._title, run=self._number)
         try:
@@ -290,7 +309,23 @@ class StoredRun(Producer):
         await self._lease.release_if_possible()
 
     def _take_writes(self, *, sweep: bool = False) -> Writes:
-        return self._contents.rows.take_writes(sweep=sweep)
+        rows = self._contents.rows
+        writes = rows.take_writes(sweep=sweep)
+        if self._before is not None:
+            # The transcript's cuts are not read with the key, so we could not put them back.
+            for name in [name for name in writes if name.startswith(CUTS) and not writes[name]]:
+                rows.writes[name] = writes.pop(name)
+            self._written |= writes
+        return writes
+
+    async def _put_back(self, state: str) -> None:
+        """Leave the key as the run before did. ``state`` is how this one has ended."""
+        before, found = self._before or {}, self._found
+        # Marks were not read either. One too many only costs a look in the archive.
+        writes = {name: before.get(name) for name in self._written if not name.startswith(MARK)}
+        left = "idle" if found.state in (None, "queued") else found.state
+        summary = Summary(left, self.options.owner, None, run=found.run, end=self._end(state))
+        await self._lease.release(writes, summary)
 
     def _sparing_pending_calls(self, changes: Changes) -> Changes:
         """A replay forgets them until it comes to them again. Meanwhile they can be decided."""
@@ -317,11 +352,15 @@ class StoredRun(Producer):
 
     @property
     def _is_turned_away(self) -> bool:
-        """Whether a guard has blocked the input of a new run, of which nothing is written yet."""
-        if self._has_begun or not self._is_replacing or self._line is None:
+        """Whether a new run has ended because a guard blocked its input."""
+        if self._before is None or not self._is_replacing or self._line is None:
             return False
-        root = self._line.invocation.record
-        return isinstance(root.error, Blocked) and not root.sent
+        root, slot = self._line.invocation, self._line.invocation.slot
+        # If the flow has caught that, its output is kept, unless that would abandon a run.
+        is_answered = root.run.has_completed and self._before.get(HEADER_ROW)
+        is_over = root.record.error is not None or is_answered
+        is_blocked = isinstance(root.record.error, Blocked) or (slot and slot.was_blocked)
+        return bool(is_blocked and is_over) and not (root.record.sent or root.run.journal.jobs)
 
     def _check(self) -> None:
         check_is_on_trio(self.flow)
@@ -452,7 +491,7 @@ class StoredRun(Producer):
             return False
         if self.flow.converses and not self._contents.fits(snapshot):
             return False  # the conversation outlasts a change to the flow
-        return self._contents.is_input(contents_of(snapshot).input, self._order.input)
+        return self._contents.is_the_runs_input(snapshot, self._order.input)
 
     async def _resume_held_back(
         self, snapshot: Snapshot, new: Start, winds_up: bool = False
@@ -546,6 +585,7 @@ class StoredRun(Producer):
         self._left_as = state
 
     async def _release(self, state: str) -> None:
+        self._before = None
         self._unwritten |= self._take_writes(sweep=True)
         await self._lease.release(self._unwritten, self._summarise(state))
         self._unwritten = {}
@@ -553,6 +593,8 @@ class StoredRun(Producer):
     async def _save_unfinished(self, start: Start, error: BaseException) -> None:
         run = start.invocation.run
         if not self._is_in_step or run.has_completed:  # it is the storing that has failed
+            return
+        if self._is_turned_away:
             return
         self._note_failure(error)
         if isinstance(error, RunPaused) and error is run.ending:

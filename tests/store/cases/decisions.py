@@ -9,16 +9,18 @@ import sqlalchemy as sa
 from tests.store.helpers import clerk, engine_for, ordered, parrot, pause, refund_tool, rows, texts
 from tests.support.helpers import agent, paused, read
 from trio_agents import (
+    AllFailed,
     CompositionError,
     Context,
     ContinuationError,
     RunPaused,
     ToolCall,
+    fallback,
     stage,
     team,
     tool,
 )
-from trio_agents.middleware import Blocked, Guard
+from trio_agents.middleware import Blocked, Compaction, Guard
 from trio_agents.store import Store
 
 
@@ -222,21 +224,77 @@ def no_lottery(text):
         raise Blocked("Off topic")
 
 
+async def no_lottery_says_a_model(text):
+    no_lottery(await parrot("judge")(text))
+
+
+GUARDED = {
+    "an agent": (stage, no_lottery),
+    "a guard that asks a model": (stage, no_lottery_says_a_model),
+    "a function first": (lambda desk: stage(str.strip) >> desk, no_lottery),
+    "a function around": (behind_a_function, no_lottery),
+    "a race": (lambda desk: fallback(desk, desk), no_lottery),
+}
+
+
 @pytest.mark.parametrize("is_approved", [True, False])
-async def test_a_blocked_input_loses_nothing_and_leaves_nothing(where, is_approved):
-    paid = []
-    ticket = Store(where).bind(clerk(paid), "key")
+@pytest.mark.parametrize("shape", GUARDED)
+async def test_a_blocked_input_loses_nothing_and_leaves_nothing(where, is_approved, shape):
+    paid, (wrap, check) = [], GUARDED[shape]
+    ticket = Store(where).bind(wrap(clerk(paid)), "key")
     call = await pause(ticket)
     if is_approved:
         await ticket.approve(call.id)
-    with pytest.raises(Blocked):
-        await ticket.run("lottery", middleware=[Guard(input=no_lottery)])
+    with pytest.raises(AllFailed if shape == "a race" else Blocked):
+        await ticket.run("lottery", middleware=[Guard(input=check)])
     assert (await ticket.status()).state == "paused"
     assert not any(b"lottery" in data for data in rows(where).values())
     if not is_approved:
         await ticket.approve(call.id)
     assert (await ticket.run()).output == "Paid 5."
     assert paid == [5]
+
+
+async def test_a_blocked_input_ends_no_background_task_even_if_it_is_caught(where):
+    paid = []
+    helpers = [agent("quick", "Found it."), clerk(paid)]
+    starts = [ToolCall(each.name, {"input": "Go"}) for each in helpers]
+    tools = [each.as_tool(background=True) for each in helpers]
+    lead = agent("lead", starts, *["Done."] * 3, tools=tools, middleware=[Guard(input=no_lottery)])
+    ticket = Store(where).bind(lead.catch(Blocked, lambda _, error: error.reason), "key")
+    call = await pause(ticket)
+    before = rows(where)
+    assert (await ticket.run("lottery")).output == "Off topic"
+    assert (rows(where), await ticket.pending()) == (before, (call,))
+    await ticket.approve(call.id)
+    assert {"Found it.", "Paid 5."} <= set(results_in((await ticket.run()).continuation.messages))
+
+
+async def test_a_blocked_edit_leaves_a_long_chat_as_it_was(where):
+    desk = parrot().replace(middleware=[Guard(input=no_lottery), Compaction(60)])
+    chat = Store(where).bind(stage(str.strip) >> desk, "key")
+    with pytest.raises(Blocked):
+        await chat.run("lottery")
+    assert not rows(where)
+    for turn in "12345":
+        await read(ordered(chat, turn * 60, turn=turn))
+    said = await chat.transcript()
+    assert len((await chat.continuation()).messages) < len(said) == 10
+    for turn in "26":
+        assert isinstance((await read(ordered(chat, "lottery", turn=turn)))[-1].error, Blocked)
+        assert (await chat.transcript(), (await chat.run()).output) == (said, "5" * 60)
+    await read(ordered(chat, "Edited", turn="2"))
+    assert [message.text for message in await chat.transcript()] == ["1" * 60] * 2 + ["Edited"] * 2
+
+
+async def test_an_input_that_was_rewritten_is_not_stored_and_is_known_again(where):
+    paid, guard = [], Guard(input=lambda text: text.replace("hunter2", "***"))
+    ticket = Store(where).bind(clerk(paid).replace(middleware=[guard]), "key")
+    call = await pause(ticket, "Refund me, hunter2")
+    assert not any(b"hunter2" in data for data in rows(where).values())
+    assert await pause(ticket, "Refund me, hunter2") == call
+    await ticket.approve(call.id)
+    assert ((await ticket.run("Refund me, hunter2")).output, paid) == ("Paid 5.", [5])
 
 
 async def test_a_transcript_does_not_say_that_a_call_which_waits_was_interrupted(where):
