@@ -87,7 +87,7 @@ class Log(Channel):
         self.rows.pop(self.open_row - _ROWS_IN_MEMORY, None)
         if self.news.is_set():
             self.news = trio.Event()
-        self.has_progressed = self.has_progressed or any(map(_is_step, sealed))
+        self.has_progressed = self.has_progressed or any(map(is_step, sealed))
         return {name: write_events(sealed, self._known)}
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Log(Channel):
         self.watchers.unpark_all()
 
 
-def _is_step(event: Event) -> bool:
+def is_step(event: Event) -> bool:
     return isinstance(event, _STEPS) or getattr(event, "outcome", None) == "completed"
 
 

@@ -126,8 +126,6 @@ async def decide(to: Address, call_id: str, rule: Callable[[dict[str, bytes]], R
     """
     ruled = RULED + id_of(call_id).hex()
     named = f"SELECT name, data FROM {ROWS.name} WHERE key_id = :id AND name IN :names"
-    wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
-        WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
     posted: list[bytes] = []
 
     def work(connection: sa.Connection) -> bool:
@@ -147,14 +145,25 @@ async def decide(to: Address, call_id: str, rule: Callable[[dict[str, bytes]], R
             return True  # an attempt whose answer was lost
         if earlier is not None:
             raise NotPending
-        posted.append(write_value(rule(rows)))
-        to.ask(connection, _PUT, name=ruled, data=posted[-1])
-        to.ask(connection, wake, mail=key.mail, run=key.run)
+        ruling = rule(rows)
+        posted.append(write_value(ruling))
+        post_rulings(connection, to, key, [ruling])
         return True
 
     is_posted = await to.database.transact(work)
     to.ring()
     return is_posted
+
+
+def post_rulings(
+    connection: sa.Connection, to: Address, key: Any, rulings: list[RulingPart]
+) -> None:
+    """Post them to the run of ``key``, which is what `Address.lock` gave, and queue it again."""
+    wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
+        WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
+    for ruling in rulings:
+        to.ask(connection, _PUT, name=RULED + id_of(ruling.call_id).hex(), data=write_value(ruling))
+    to.ask(connection, wake, mail=key.mail, run=key.run)
 
 
 async def stop(to: Address, run_id: str | None) -> None:

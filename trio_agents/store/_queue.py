@@ -218,8 +218,9 @@ def sweep(database: Database, connection: sa.Connection) -> bool:
     ids = [run.key_id for run in database.ask(connection, due)]
     if not ids:
         return False
-    # A paused run keeps its log for as long as its key has not gone on to another.
-    is_alive = f"""(r.state = 'queued' OR r.state = 'paused'
+    # A paused run keeps its log for as long as its key has not gone on to another. A party's does
+    # not, since its edge has not counted the log against anyone.
+    is_alive = f"""(r.state = 'queued' OR r.state = 'paused' AND r.party IS NULL
         AND EXISTS (SELECT 1 FROM {KEYS.name} WHERE id = r.key_id AND run = r.number))"""
     over = f"""SELECT key_id, number FROM {RUNS.name} AS r WHERE key_id IN :ids
         AND sweep IS NOT NULL AND ended <= NOW - {LOG_SECONDS} AND NOT {is_alive}"""
@@ -230,7 +231,8 @@ def sweep(database: Database, connection: sa.Connection) -> bool:
         WHERE key_id IN :ids
         AND (sweep <= NOW OR ended <= NOW - {LOG_SECONDS} AND NOT {is_alive})"""
     forget = f"""DELETE FROM {RUNS.name} AS r WHERE key_id IN :ids AND sweep IS NULL
-        AND NOT {is_alive} AND number <= (SELECT number FROM {RUNS.name} WHERE key_id = r.key_id
+        AND party IS NULL AND NOT {is_alive}
+        AND number <= (SELECT number FROM {RUNS.name} WHERE key_id = r.key_id
             AND state <> 'queued' ORDER BY number DESC LIMIT 1 OFFSET {KEPT_OUTCOMES})"""
     database.ask(connection, mark, ids=ids)
     database.ask(connection, forget, ids=ids)

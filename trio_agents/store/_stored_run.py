@@ -31,7 +31,7 @@ from trio_agents._run.channel import Channel
 from trio_agents._run.context import current_invocation
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.result import Result
-from trio_agents._run.session import Producer
+from trio_agents._run.session import Ending, Producer
 from trio_agents._run.start import (
     NO_INPUT,
     Options,
@@ -345,10 +345,13 @@ class StoredRun(Producer):
         """What to record of a submitted run that is left in that state."""
         if self._number is None or state == "interrupted":
             return None
-        outcome = None
-        if self._last is not None and state in ("idle", "failed"):
-            outcome = write_events([self._last], self.flow.classes)
+        state, last = self.outcome(state, self._last)
+        outcome = None if last is None else write_events([last], self.flow.classes)
         return RunEnd(self._number, state, outcome, self._found.mail)
+
+    def outcome(self, state: str, last: Ending | None) -> tuple[str, Ending | None]:
+        """The state and the last event to keep of a submitted run. A pause comes as `Failed`."""
+        return state, last if state in ("idle", "failed") else None
 
     @property
     def _is_turned_away(self) -> bool:

@@ -23,6 +23,13 @@ LOG_SECONDS = 120
 
 METADATA = sa.MetaData()
 
+
+def _index_if_set(name: str, *columns: str) -> sa.Index:
+    """An index of the rows in which the first of its columns is not null."""
+    where = sa.text(f"{columns[0]} IS NOT NULL")
+    return sa.Index(f"trio_agents_{name}", *columns, sqlite_where=where, postgresql_where=where)
+
+
 VERSION = sa.Table(
     "trio_agents_version",
     METADATA,
@@ -50,17 +57,8 @@ KEYS = sa.Table(
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
     sa.Index("trio_agents_keys_by_state", "state", "updated", "id"),
-    *[
-        sa.Index(
-            f"trio_agents_keys_by_{'_'.join(columns)}",
-            *columns,
-            "updated",
-            "id",
-            sqlite_where=sa.text("owner_id IS NOT NULL"),
-            postgresql_where=sa.text("owner_id IS NOT NULL"),
-        )
-        for columns in [["owner_id"], ["owner_id", "state"]]
-    ],
+    _index_if_set("keys_by_owner_id", "owner_id", "updated", "id"),
+    _index_if_set("keys_by_owner_id_state", "owner_id", "state", "updated", "id"),
 )
 # What a run reads is under its key's id. The rest is on *shelves*: under the id and a suffix.
 ROWS = sa.Table(
@@ -120,7 +118,7 @@ RUNS = sa.Table(
     sa.Column("flow", sa.LargeBinary, nullable=False),
     sa.Column("shape", sa.LargeBinary),  # a digest, of the flow that last had it
     # "queued" until it has ended, also while it is being served. Then "idle" if it completed, or
-    # "paused", "failed" or "stopped".
+    # "paused", "failed" or "stopped". An edge may have more words for a failure.
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("holder", sa.Text),  # who last claimed it, unless they gave it up in good order
     sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),
@@ -129,12 +127,16 @@ RUNS = sa.Table(
     sa.Column("submitted", sa.Double, nullable=False),
     sa.Column("ended", sa.Double),
     sa.Column("sweep", sa.Double),  # when to see whether its log can go
+    # For an edge that serves strangers, and so forgets its runs by rules of its own: digests of who
+    # asked, in which conversation and with what message, and whatever else it needs to keep.
+    *[sa.Column(name, sa.LargeBinary) for name in ["party", "topic", "mark", "note"]],
     sa.Column("input", sa.LargeBinary),
     sa.Column("outcome", sa.LargeBinary),
     sa.Index("trio_agents_runs_by_id", "key_id", "id", unique=True),
     sa.Index("trio_agents_runs_by_key", "key_id", "state", "number"),
     sa.Index("trio_agents_runs_by_flow", "state", "flow", "submitted"),
     sa.Index("trio_agents_runs_by_sweep", "sweep"),
+    *[_index_if_set(f"runs_by_{name}", name, "id") for name in ["party", "topic", "mark"]],
 )
 
 # A row's name says which shelf it is on.

@@ -54,13 +54,18 @@ class _Tail:
 class Watch:
     """The events of one run. A read that is cancelled loses nothing."""
 
-    def __init__(self, binding: Binding, run_id: str | None, wants_log: bool) -> None:
+    waits = True
+    """Whether it goes on to the run's end, or only as far as the run has come."""
+
+    def __init__(
+        self, binding: Binding, run_id: str | None, wants_log: bool, attempt: int = 1
+    ) -> None:
         self._binding = binding
         self._run_id = run_id
         self._wants_log = wants_log
         self.number: int | None = None
         """``None`` if the key's newest run was not submitted, and so has no log."""
-        self._attempt, self._row, self._count = 1, 0, 0
+        self._attempt, self._row, self._count = attempt, 0, 0
         self._log: Log | None = None
         self._events: collections.deque[Event] = collections.deque()
         self._open_stages: dict[tuple[str, ...], str] = {}
@@ -153,15 +158,19 @@ class Watch:
             self._row, self._count = self._row + 1, 0
         elif log.closed:
             return False
-        else:
+        elif self.waits:
             await log.watchers.park()
+        else:
+            self._is_over = True
         return True
 
     async def _read_database(self) -> None:
         bell = nearby(self._binding.database).bell(self._binding.id)
         has_news = await (self._read_key() if self.number is None else self._read_run(self.number))
-        if not has_news:
+        if not has_news and self.waits:
             await wait(bell, _POLL_SECONDS[self._wants_log])
+        elif not has_news:
+            self._is_over = True
 
     async def _read_run(self, number: int) -> bool:
         binding, now = self._binding, trio.current_time()

@@ -229,6 +229,8 @@ class ServedRun(StoredRun):
         super().__init__(database, flow, claim.key, Order(None, options), lease)
         self.claim = claim
         self.log = Log(claim.number, claim.attempt, flow.classes)
+        self.turn: str | None = None
+        """If it is set before `begin`, it takes the place of the submission's."""
         self._number = claim.number
         self._deaths = claim.deaths
         self._shield = trio.CancelScope(shield=True)
@@ -261,9 +263,11 @@ class ServedRun(StoredRun):
             if here.logs.get(id) is self.log:
                 del here.logs[id]
         if isinstance(self.ending, Failed) and not isinstance(self.ending.error, Stopped):
-            error = self.ending.error
-            what = "was cut short" if isinstance(error, DatabaseFault | LeaseLost) else "failed"
-            _LOGGER.error("The run %r %s", self.claim.run_id, what, exc_info=error)
+            self.report(self.ending.error)
+
+    def report(self, error: Exception) -> None:
+        what = "was cut short" if isinstance(error, DatabaseFault | LeaseLost) else "failed"
+        _LOGGER.error("The run %r %s", self.claim.run_id, what, exc_info=error)
 
     async def _attempt(self) -> None:
         try:
@@ -313,7 +317,8 @@ class ServedRun(StoredRun):
             with reading():
                 self.input = restore(given.input, self.flow.classes)
             stamp = None if given.stamp is None else Stamp(**given.stamp)
-            self._order = Order(self.input, self.options, given.turn, None, given.restart, stamp)
+            turn = self.turn or given.turn
+            self._order = Order(self.input, self.options, turn, None, given.restart, stamp)
         start = await super().begin(channel)
         if self._deaths >= MAX_DEATHS:
             raise AgentError(
