@@ -144,7 +144,7 @@ class KeyContents:
         if last is not None:
             self.earlier_usage += last.usage
             if resumed != NO_USAGE:
-                self.earlier_usage += _negated(resumed)
+                self.earlier_usage += negated(resumed)
             self.rows.put(_USAGE, self.earlier_usage)
 
     def add_cut(self, row: bytes) -> None:
@@ -322,9 +322,9 @@ def title_and_usage(found: Mapping[str, bytes]) -> tuple[str | None, Usage]:
     return title_of(messages, header and header.input), usage
 
 
-def _negated(usage: Usage) -> Usage:
+def negated(usage: Usage) -> Usage:
     fields = attrs.asdict(usage, recurse=False)
-    by_model = {name: _negated(each) for name, each in fields.pop("by_model").items()}
+    by_model = {name: negated(each) for name, each in fields.pop("by_model").items()}
     return Usage(**{name: -n for name, n in fields.items() if n is not None}, by_model=by_model)
 
 

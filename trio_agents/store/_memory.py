@@ -20,7 +20,7 @@ from trio_agents._values.errors import CompositionError, ToolError
 from trio_agents.store._database import Database
 from trio_agents.store._lease import current_key, erased
 from trio_agents.store._quota import keys_gone, lock_owners, owner_for
-from trio_agents.store._tables import MEMORIES, WORDS, id_of, to_bytes, to_text
+from trio_agents.store._tables import MEMORIES, WORDS, id_of, notes_of, to_bytes, to_text
 
 Namespace: TypeAlias = str | Callable[[], str | Awaitable[str]]
 
@@ -60,7 +60,8 @@ def memory_tools(database: Database, namespace: Namespace | None) -> list[Tool]:
 
     async def namespace_id() -> bytes:
         if namespace is None:
-            return id_of(owner_for("store.memory() with no namespace", Context.current()))
+            owner = owner_for("store.memory() with no namespace", Context.current())
+            return notes_of(owner)
         name = namespace if isinstance(namespace, str) else await call(namespace)
         if not isinstance(name, str):  # None, for one, would be shared by all who are signed out
             raise CompositionError(f"The namespace's function gave {name!r:.80}, not a string.")

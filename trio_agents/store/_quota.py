@@ -6,6 +6,9 @@ No lock is held in between, so racing runs overshoot by no more than what they h
 
 What is added at the end refers to what was counted at the start. If that is gone, the owner has
 been erased meanwhile, and nothing is added.
+
+A request that a paused run leaves in a batch job will be paid for, collected or not. So it stays
+counted, with a *deposit* for its tokens, which is given back when their real number is known.
 """
 
 from __future__ import annotations
@@ -38,8 +41,10 @@ from trio_agents._values.requests import (
     TextDelta,
     origin,
 )
+from trio_agents._values.stored import from_stored, to_stored
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents._values.wording import CHARACTERS_PER_TOKEN, tokens_asked, tokens_in
+from trio_agents.store._contents import negated
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._lease import current_key, erased
 from trio_agents.store._tables import (
@@ -53,10 +58,12 @@ from trio_agents.store._tables import (
 )
 
 _DAY = 86_400
+_EXACT_DAYS = 62
+_PRUNED_AT_ONCE = 100
 _BILLION = 10**9
 _UNITS = "requests", "tool_calls", "tokens", "cost"
 _ADD_TO_DAY = sa.text(
-    f"INSERT INTO {QUOTAS.name} VALUES (:owner_id, :day, :{', :'.join(_UNITS)})"
+    f"INSERT INTO {QUOTAS.name} VALUES (:owner_id, :day, :{', :'.join(_UNITS)}, NULL)"
     " ON CONFLICT (owner_id, day) DO UPDATE SET "
     + ", ".join(f"{unit} = {QUOTAS.name}.{unit} + excluded.{unit}" for unit in _UNITS)
 )
@@ -103,6 +110,8 @@ class _QuotaCharge:
     """The id of its run's key, if it has one."""
     ends: bytes | None = None
     """The id of the charge with which its request began."""
+    is_refund: bool = False
+    """Then it goes back to the day of that charge, and is no gift to the next."""
     lock = None
     weight = 10_000
 
@@ -117,6 +126,7 @@ class Quota(Middleware):
         self._database = database
         self._budget = budget
         self._per = per
+        self._deposit_note = f"quota {id_of(str(database)).hex()[:8]}"
 
     async def before_effect(self, ctx: Context, event: RequestStarted | ToolStarted) -> None:
         owner_id = id_of(owner_for("store.quota()", ctx))
@@ -130,6 +140,8 @@ class Quota(Middleware):
             if here is not None and here.record.has_asked:  # it was counted before its question
                 return
             usage, units = Usage(tool_calls=1), ["tool_calls"]
+        elif ctx.noted(self._deposit_note) and _is_in_a_job(ctx, event.model):
+            usage, units = NO_USAGE, []  # it is only being collected
         else:
             usage, units = _under(event.model, Usage(requests=1)), ["requests", "tokens", "cost"]
         limits = [(quota, unit) for quota in quotas for unit in units if quota._has(unit)]
@@ -162,13 +174,24 @@ class Quota(Middleware):
         # If it is listed twice, as by a run and by its agent, it sees this reply twice.
         id = began + (b"." if quotas.count(self) > 1 else os.urandom(8))
 
-        async def count(usage: Usage) -> None:
-            charge = _QuotaCharge(owner_id, _under(origin(request.model), usage), id, ends=began)
+        model, deposit = origin(request.model), ctx.noted(self._deposit_note)
+
+        async def count(usage: Usage, id: bytes = id, ends: bytes = began) -> None:
+            is_refund = min(usage.requests, usage.unmeasured_requests) < 0
+            charge = _QuotaCharge(owner_id, _under(model, usage), id, [], None, ends, is_refund)
             try:
                 with trio.CancelScope(shield=True):
                     await self._database.submit(_perform, charge)
             except DatabaseFault as fault:
                 await ctx.abort(fault)
+
+        async def return_the_deposit() -> None:
+            if deposit is not None:
+                paid = bytes.fromhex(deposit["id"])
+                ctx.note(self._deposit_note, None)
+                await count(
+                    negated(from_stored(deposit["usage"], Usage, 1, "deposit")), paid + b"-", paid
+                )
 
         async def watch(delta: Delta) -> None:
             nonlocal counted, characters
@@ -184,7 +207,15 @@ class Quota(Middleware):
             reply = await proceed(request, watch)
         except BaseException as error:
             here = current_invocation()
-            if not getattr(error, "was_sent", True) or (here and here.is_backing_out):
+            is_parking = here is not None and here.is_backing_out
+            if (is_parking or deposit) and _is_in_a_job(ctx, model):
+                if deposit is None:
+                    guess = _estimated(request, None, request.settings.max_tokens or 0)
+                    ctx.note(self._deposit_note, {"id": id.hex(), "usage": to_stored(guess, 1)})
+                    await count(guess)
+                raise
+            await return_the_deposit()
+            if is_parking or not getattr(error, "was_sent", True):
                 await count(Usage(requests=-1))
             elif isinstance(error, CaughtCall) and error.reply and error.reply.usage:
                 await count(_priced(request, error.reply.usage))
@@ -199,9 +230,10 @@ class Quota(Middleware):
         else:
             usage = _estimated(request, counted, tokens_in(reply.message))
         await count(usage)
+        await return_the_deposit()
         if usage.cost is None and any(quota._has("cost") for quota in quotas):
             raise overrun(
-                f"A quota has a Budget(cost=), but {origin(request.model)!r} has no price. "
+                f"A quota has a Budget(cost=), but {model!r} has no price. "
                 "Give it one with Prices(overrides=).",
                 0,
             )
@@ -233,11 +265,14 @@ class Quota(Middleware):
 
 async def spent(database: Database, owner: str, since: datetime.datetime | None) -> Usage:
     query = sa.select(SPENDING.c.usage).filter_by(owner_id=id_of(owner))
+    pruned = sa.select(QUOTAS.c.usage).filter_by(owner_id=id_of(owner))
     if since is not None:
         query = query.where(SPENDING.c.time >= since.timestamp())
+        pruned = pruned.where(QUOTAS.c.day >= since.timestamp() // _DAY)
 
     def work(connection: sa.Connection) -> Usage:
-        return sum((read_value(data, Usage) for data in connection.scalars(query)), NO_USAGE)
+        found = connection.scalars(sa.union_all(query, pruned))
+        return sum((read_value(data, Usage) for data in found if data), NO_USAGE)
 
     return await database.transact(work, atomic=False)
 
@@ -256,7 +291,7 @@ def _perform(
     used: dict[bytes, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     if any(charge.limits for charge in charges):
         month = QUOTAS.select().where(QUOTAS.c.owner_id.in_(owners), QUOTAS.c.day > today - 31)
-        for owner_id, day, *amounts in connection.execute(month):
+        for owner_id, day, *amounts, _ in connection.execute(month):
             used[owner_id][day].update(dict(zip(_UNITS, map(int, amounts), strict=True)))
     gone = keys_gone(connection, {charge.key for charge in charges if charge.key})
     entries, sums = [], []
@@ -270,8 +305,7 @@ def _perform(
         for quota, unit in charge.limits:
             if quota._is_used_up(unit, days, today):
                 return quota, unit
-        # A request that was not sent goes back to its own day, and is no gift to the next.
-        time = times[charge.ends] if charge.usage.requests < 0 else now
+        time = times[charge.ends] if charge.is_refund else now
         day, amounts = int(time // _DAY), _amounts(charge.usage)
         days[day].update(amounts)
         entries.append((charge.id, charge.owner_id, time, write_value(charge.usage)))
@@ -282,7 +316,29 @@ def _perform(
     if entries:
         connection.execute(SPENDING.insert().values(entries))
         connection.execute(_ADD_TO_DAY, sums)
+        _prune(connection, owners, today - _EXACT_DAYS, _PRUNED_AT_ONCE + len(entries))
     return outcomes
+
+
+def _prune(connection: sa.Connection, owners: set[bytes], before_day: int, most: int) -> None:
+    """Fold some old rows into their days. It takes more than were added, and so catches up."""
+    is_old = SPENDING.c.owner_id.in_(owners) & (SPENDING.c.time < before_day * _DAY)
+    old = connection.execute(SPENDING.select().where(is_old).limit(most)).all()
+    days: dict[tuple[bytes, int], Usage] = defaultdict(Usage)
+    for row in old:
+        days[row.owner_id, int(row.time // _DAY)] += read_value(row.usage, Usage)
+    for (owner_id, day), usage in days.items():
+        earlier = connection.scalar(sa.select(QUOTAS.c.usage).filter_by(owner_id=owner_id, day=day))
+        total = write_value(usage + read_value(earlier, Usage) if earlier else usage)
+        connection.execute(QUOTAS.update().filter_by(owner_id=owner_id, day=day), {"usage": total})
+    if old:
+        connection.execute(SPENDING.delete().where(SPENDING.c.id.in_([row.id for row in old])))
+
+
+def _is_in_a_job(ctx: Context, model: str) -> bool:
+    """Whether the agent's request is in a job of its run's, by the note that a batch keeps."""
+    note = ctx.noted(f"batch {model}")
+    return note is not None and note.get("job") in ctx.jobs.records
 
 
 def _amounts(usage: Usage) -> dict[str, int]:

@@ -26,6 +26,7 @@ from trio_agents.store._tables import (
     begin_writing,
     delete_keys,
     id_of,
+    notes_of,
     read_value,
     to_text,
 )
@@ -48,7 +49,6 @@ _QUEUED = (
     .where(RUNS.c.key_id == KEYS.c.id, RUNS.c.state == "queued")
     .correlate(KEYS)
 )
-_OWNERS_COLUMNS = MEMORIES.c.namespace, WORDS.c.namespace, SPENDING.c.owner_id, QUOTAS.c.owner_id
 
 
 @attrs.frozen
@@ -135,8 +135,10 @@ async def erase(database: Database, owner: str | None, age: datetime.timedelta |
             gone.update(key.id for key in keys if key.state is not None)
         elif owner is not None and age is None:
             lock_owners(connection, [id_of(owner)])
-            for column in _OWNERS_COLUMNS:
-                connection.execute(column.table.delete().where(column == id_of(owner)))
+            for table in MEMORIES, WORDS:
+                connection.execute(table.delete().filter_by(namespace=notes_of(owner)))
+            for table in SPENDING, QUOTAS:
+                connection.execute(table.delete().filter_by(owner_id=id_of(owner)))
         return bool(keys)
 
     if age is None:

@@ -203,7 +203,10 @@ class Store:
         return Quota(self._database, budget, per)
 
     async def spent(self, owner: str | int | UUID, *, since: datetime | None = None) -> Usage:
-        """What quotas have counted for ``owner``: ever, or from a moment on."""
+        """What quotas have counted for ``owner``: ever, or from a moment on.
+
+        :param since: If it is over 62 days ago, all of its UTC day may count.
+        """
         checks.instance("spent()", owner, str | int | UUID, "an owner")
         checks.instance("since=", since, datetime | None, "a datetime")
         return await spent(self._database, str(owner), since)

@@ -86,7 +86,7 @@ WORDS = sa.Table(
     sa.Index("trio_agents_words_by_memory", "namespace", "memory"),
     sqlite_with_rowid=False,
 )
-# Each thing that a quota has counted. Its id keeps it from being counted twice.
+# Each thing that a quota has counted lately. Its id keeps it from being counted twice.
 SPENDING = sa.Table(
     "trio_agents_spending",
     METADATA,
@@ -106,6 +106,7 @@ QUOTAS = sa.Table(
         sa.Column(unit, sa.Double, nullable=False)  # the cost is in billionths of a dollar
         for unit in ["requests", "tool_calls", "tokens", "cost"]
     ],
+    sa.Column("usage", sa.LargeBinary),  # of the day's rows of spending that have been pruned
 )
 # A key's submitted runs: its queue, and the outcomes of the recent ones. See `_queue`.
 RUNS = sa.Table(
@@ -201,3 +202,8 @@ def to_text(data: bytes) -> str:
 
 def id_of(text: str) -> bytes:
     return hashlib.sha256(to_bytes(text)).digest()[:20]
+
+
+def notes_of(owner: str) -> bytes:
+    """An owner's namespace, which no name gives. It ends in their id, and so has their lock."""
+    return b"owner:" + id_of(owner)

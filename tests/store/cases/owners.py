@@ -9,6 +9,8 @@ import pytest
 import sqlalchemy as sa
 import trio
 
+from tests.services.fakes import FakeOpenAI
+from tests.services.things import analyst
 from tests.store.helpers import AWKWARD, Gate, clerk, engine_for, expire_leases, parrot, pause, sql
 from tests.support.helpers import agent
 from trio_agents import (
@@ -21,6 +23,7 @@ from trio_agents import (
     Middleware,
     ProviderError,
     RequestStarted,
+    RunPaused,
     Token,
     ToolCall,
     ToolStarted,
@@ -28,6 +31,7 @@ from trio_agents import (
     stage,
     tool,
 )
+from trio_agents.middleware import open_batch
 from trio_agents.models import TextDelta
 from trio_agents.store import LeaseLost, Stopped, Store
 from trio_agents.store._tables import METADATA, id_of
@@ -340,3 +344,59 @@ def test_owners_from_asyncio(where):
 
     store = Store(where)
     asyncio.run(main())
+
+
+async def test_an_owner_does_not_reach_a_namespace_of_their_name(where):
+    store = Store(where)
+    remember, recall, _ = store.memory("team")
+    await remember("The code is 1234.")
+    model = ScriptedModel(
+        ToolCall("recall", {"query": ""}),
+        lambda request: request.continuation.messages[-1].results[0].text,
+    )
+    result = await Agent("a", model=model, tools=store.memory()).run("Hi", owner="team")
+    assert result.output == "No note matches."
+    await store.erase(owner="team")
+    assert "1234" in await recall("code")
+
+
+async def test_old_spending_is_pruned_and_still_adds_up(where, monkeypatch):
+    monkeypatch.setattr("trio_agents.store._quota._PRUNED_AT_ONCE", 2)
+    store, now = at(where, 2030, 1, 1, 12)
+    options = {"owner": "ann", "middleware": [store.quota(Budget(), per="day"), Cent()]}
+    for days in 0, 0, 1, 0, 40, 0.25:
+        now[0] += days * DAY
+        await parrot().run("Hi", **options)
+    dates = (2030, 1, 1), (2030, 1, 2), (2030, 1, 3), (2030, 2, 11, 13)
+    moments = [None, *[datetime.datetime(*date, tzinfo=datetime.UTC) for date in dates]]
+    before = [await store.spent("ann", since=moment) for moment in moments]
+    now[0] += 60 * DAY
+    for _ in range(2):
+        await parrot().run("Hi", **options)
+    added = await store.spent("ann", since=datetime.datetime(2030, 3, 1, tzinfo=datetime.UTC))
+    for moment, usage in zip(moments, before, strict=True):
+        assert await store.spent("ann", since=moment) == usage + added
+    assert len(sql(where, "SELECT 1 FROM trio_agents_spending")) == 8
+
+
+async def test_a_batch_counts_once_it_is_submitted_and_can_always_be_collected(where):
+    store, fake = Store(where), FakeOpenAI(polls_to_end=3)
+    quota = store.quota(Budget(requests=1), per="day")
+
+    async def visit(key, input=None):
+        async with open_batch(wait=False, gather=0) as batch:
+            job = store.bind(analyst(fake), key, owner="ann")
+            return await job.run(input, middleware=[quota, batch])
+
+    with pytest.raises(RunPaused):
+        await visit("first", "q")
+    deposit = await store.spent("ann")
+    assert (deposit.requests, deposit.input_tokens > 0) == (1, True)
+    with pytest.raises(BudgetExceeded):
+        await visit("second", "q")
+    for _ in range(9):
+        with contextlib.suppress(RunPaused):
+            result = await visit("first")
+            break
+        assert await store.spent("ann") == deposit
+    assert await store.spent("ann") == result.usage
