@@ -3,6 +3,7 @@ import gc
 import inspect
 import os
 import signal
+import sys
 
 import pytest
 import trio
@@ -31,6 +32,27 @@ def no_providers(monkeypatch):
     for name in list(os.environ):
         if name.startswith(OUTSIDE) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """The first worker to reach a file compiles it and its imports, and the others wait for that.
+
+    In a new checkout they would otherwise go in step, and each compile everything.
+    """
+    if sys.platform != "linux" or not isinstance(collector, pytest.File | pytest.Directory):
+        return (yield)
+    import fcntl
+
+    descriptor = os.open(collector.path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return (yield)
+    finally:
+        os.close(descriptor)
 
 
 def pytest_collection_modifyitems(items):
