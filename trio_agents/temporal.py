@@ -218,6 +218,7 @@ class _StoredAttempt(_Attempt):
     async def _run(self, request: object) -> Result[Any]:
         from trio_agents.store import Bound, Stopped
         from trio_agents.store._bound import binding_of
+        from trio_agents.store._queue import retry
         from trio_agents.store._worker import Worker
 
         asked = _structure(request, _Keyed, '{"key": ..., "input": ...}, or with "decisions"')
@@ -228,9 +229,15 @@ class _StoredAttempt(_Attempt):
         database, flows, options = binding.database, [binding.flow], binding.defaults
         worker = Worker(database, flows, [], options, limit=1, drain=0, queue=binding.queue)
         async with worker.open(takes_work=False):
-            with trio.CancelScope(shield=True):  # so that what is submitted can be stopped
-                run_id = await self._submit(key, asked)
+            run_id: str = self._details[0] if self._details else ""
             try:
+                with trio.CancelScope(shield=True):  # so that what is submitted can be stopped
+                    run_id = run_id or await self._submit(key, asked)
+                if asked.input is None:  # by the next attempt, the key may have another run
+                    self._details = (run_id,)
+                    await aio.wrap(self._deliver)()
+                if self._info.attempt > 1:
+                    await database.transact(lambda c: retry(c, binding.address, run_id))
                 while True:  # a worker that has died keeps the key until its lease expires
                     await worker.claim([binding.id])
                     with trio.move_on_after(_CLAIM_SECONDS):
@@ -240,25 +247,23 @@ class _StoredAttempt(_Attempt):
             finally:
                 # Any other cancellation, such as a shutdown, leaves it for the next attempt.
                 details = temporalio.activity.cancellation_details()
-                if details is not None and details.cancel_requested:
+                if run_id and details is not None and details.cancel_requested:
                     with trio.CancelScope(shield=True):
                         await key.stop(run_id=run_id)
 
-    async def _submit(self, key: Bound[Any, Any], asked: _Keyed) -> str | None:
+    async def _submit(self, key: Bound[Any, Any], asked: _Keyed) -> str:
+        from trio_agents.store._bound import binding_of
+        from trio_agents.store._stored_run import Order
+        from trio_agents.store._worker import submit
+
         is_retry = self._info.attempt > 1
         for call_id, decision in asked.decisions.items():
             if not is_retry or call_id in [call.id for call in await key.pending()]:
                 await _decide(key, (call_id, decision))
-        run_id = None
         if asked.input is not None:
-            run_id = await key.submit(_input(asked.input, self._flow), run_id=_identity(self._info))
-        status = await key.status()
-        state = None if status is None else status.state
-        if is_retry and state == "failed":
-            await key.submit()
-        elif run_id is None and not (is_retry and state == "stopped"):
-            run_id = await key.submit()
-        return run_id
+            return await key.submit(_input(asked.input, self._flow), run_id=_identity(self._info))
+        binding, is_asked_for = binding_of(key), not (is_retry or asked.decisions)
+        return await submit(binding, Order(None, binding.defaults), revives=is_asked_for)
 
     def _to_resume(self, snapshot: Snapshot) -> None:
         return None

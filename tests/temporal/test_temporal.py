@@ -322,3 +322,41 @@ def test_with_a_store_a_retry_goes_on_from_a_failure_but_not_from_a_stop(tmp_pat
         request = {"key": "stopped", "input": [9]}
         assert Attempt(attempt=attempt).refused(run, request, "was stopped").non_retryable
     assert done == [0, 1, 1, 9]
+
+
+def test_with_a_store_a_stop_between_two_attempts_stands(tmp_path):
+    done, store = [], Store(tmp_path / "runs.db")
+
+    @stage
+    async def fail(number: int) -> int:
+        done.append(number)
+        raise ConnectionError
+
+    run, request = activity(fail, store=store), {"key": "job", "input": 1}
+    with pytest.raises(ConnectionError):
+        Attempt().run(run, request)
+    trio.run(store.bind(fail, "job").stop)
+    for again in request, {"key": "job"}:
+        assert Attempt(attempt=2).refused(run, again, "was stopped").non_retryable
+    assert done == [1]
+
+
+def test_with_a_store_a_retry_touches_no_later_run_of_its_key(tmp_path):
+    done, store = [], Store(tmp_path / "runs.db")
+
+    @stage
+    async def step(number: int) -> int:
+        done.append(number)
+        if len(done) != 2:
+            raise ConnectionError
+        return number
+
+    run, first, second = activity(step, store=store), {"key": "job", "input": 1}, {"key": "job"}
+    with pytest.raises(ConnectionError):
+        Attempt().run(run, first)
+    (resumed := Attempt(activity_id="second")).run(run, second)
+    with pytest.raises(ConnectionError):
+        Attempt(activity_id="third").run(run, {"key": "job", "input": 3})
+    assert Attempt(attempt=2).run(run, first)["output"] == 1
+    assert Attempt(resumed, activity_id="second", attempt=2).run(run, second)["output"] == 1
+    assert done == [1, 1, 3]

@@ -149,7 +149,7 @@ class Bound(Generic[In, Out]):
         If its process has died, that is when its lease expires. If this is cancelled once it has
         told the run, the run stops all the same. Nothing resumes it unless asked.
 
-        :param run_id: With none, whatever holds the key or is paused in it, and all that is queued.
+        :param run_id: With none, whatever holds the key or is unfinished, and all that is queued.
         """
         await _mail.stop(self._binding.address, _checked(run_id))
 

@@ -60,6 +60,7 @@ PATIENCE_SECONDS = 30.0
 GIVE_UP_SECONDS = 30
 """How long one attempt may go unanswered."""
 _BATCH_BYTES = 16_000_000
+_IDS_AT_ONCE = 2000
 _POSTGRESQL_THREADS = 3  # with the writer's and a quota's, the connections of a default pool
 
 # What waits in Trio serves one Trio run, and a store may serve many.
@@ -191,6 +192,12 @@ class Database:
         result = connection.execute(_parsed(statement, *lists), given)
         return list(result) if result.returns_rows else []
 
+    def ask_about(self, connection: sa.Connection, statement: str, ids: list[bytes]) -> list[Any]:
+        """`ask`, for any number of ``:ids``. A statement can take only so many parameters."""
+        starts = range(0, len(ids), _IDS_AT_ONCE)
+        shares = (ids[start : start + _IDS_AT_ONCE] for start in starts)
+        return [row for share in shares for row in self.ask(connection, statement, ids=share)]
+
     @asynccontextmanager
     async def kept_open(self) -> AsyncIterator[None]:
         """A block that will be back for the connections."""
@@ -199,8 +206,10 @@ class Database:
         try:
             yield
         finally:
-            with trio.CancelScope(shield=True):  # closing SQLite writes its log back
-                await self.off_the_loop(lambda: self._leave(user), sys.maxsize)
+            self.let_close(user)
+            if not self._users:
+                with trio.CancelScope(shield=True):  # closing SQLite writes its log back
+                    await self.off_the_loop(lambda: self._leave(user), sys.maxsize)
 
     async def off_the_loop(self, function: Callable[[], T], size: int) -> T:
         """For decoding ``size`` bytes of rows. A few take less time than a thread would."""

@@ -2,7 +2,8 @@
 
 The log takes the place of a session's reader, and holds nobody up. Whatever it has gathered is
 *sealed* into a row whenever the journal is saved, and committed with that. So the stored log never
-says more or less than the journal: a reply is finished in both, or in neither.
+says more or less than the journal: a reply is finished in both, or in neither. For that, the
+event which ends a reply is kept back for as long as middleware has the reply and the agent has not.
 
 Each claim of a run is an *attempt*, whose rows are numbered from 0. A watcher's place is an
 attempt, a row and a count of events. It means the same in memory and in the database, so a watcher
@@ -25,6 +26,7 @@ from trio_agents._convert.jsonable import jsonable
 from trio_agents._format import events, values
 from trio_agents._format.events import Event
 from trio_agents._run.channel import CAPACITY, Channel
+from trio_agents._run.context import current_invocation
 from trio_agents._values.stored import make_stored_converter
 from trio_agents.store._rows import Writes, reading
 from trio_agents.store._tables import LOG
@@ -57,10 +59,19 @@ class Log(Channel):
         self.save: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self._known = known
         self._open = self.rows[0]
+        self._unaccepted: dict[tuple[str, ...], tuple[Event, Callable[[], bool]]] = {}
 
     def put(self, event: Event) -> bool:
         if type(event) in _ENDINGS:  # a watcher is given the one that was committed
             self.ended.set()
+            return False
+        if self._unaccepted and event.path in self._unaccepted:
+            ending, is_accepted = self._unaccepted.pop(event.path)
+            if is_accepted() or getattr(event, "outcome", None) != "cancelled":
+                self._open.append(ending)
+        if type(event) is events.RequestFinished and (agent := current_invocation()) is not None:
+            record, state = agent.record, agent.record.state
+            self._unaccepted[event.path] = event, lambda: record.state is not state
             return False
         self._open.append(event)
         if type(event) is not events.StageStarted:  # which a guard may yet turn away
@@ -79,6 +90,9 @@ class Log(Channel):
 
     def seal(self) -> Writes:
         sealed = self._open
+        for path in [path for path, (_, is_accepted) in self._unaccepted.items() if is_accepted()]:
+            sealed.append(self._unaccepted.pop(path)[0])
+            self.watchers.unpark_all()
         if not sealed:
             return {}
         name = log_row(self.run, self.attempt, self.open_row)

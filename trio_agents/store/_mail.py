@@ -2,7 +2,8 @@
 
 Anyone may post to a key, whoever holds it. A post locks the key's row and counts itself in
 ``mail``. A message or a decision then becomes a row under the key, which the holder deletes in the
-commit that puts it in the journal. So it survives a kill, and is taken once.
+commit that puts it in the journal. So it survives a kill, and is taken once. The count starts
+from the time, so that a key which is erased and used again repeats no run's number.
 
 The runs of one event loop take turns to poll, for all of them, whether their ``mail`` has changed.
 """
@@ -10,6 +11,7 @@ The runs of one event loop take turns to poll, for all of them, whether their ``
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -25,13 +27,14 @@ from trio_agents._values.messages import UserMessage
 from trio_agents.store._contents import LETTER, RULED, WAITING, NotPending, rows_to_decide
 from trio_agents.store._database import Database, DatabaseFault, Setback
 from trio_agents.store._lease import ENDED, new_token
-from trio_agents.store._nearby import QUEUE, nearby, wait
+from trio_agents.store._nearby import QUEUE, nearby, wait, wait_for_key
 from trio_agents.store._rows import Rows, fetch_whole
 from trio_agents.store._tables import (
     IS_QUEUED,
     KEYS,
     LOG_SECONDS,
     MARK,
+    MOVE_UP,
     ROWS,
     RUNS,
     id_of,
@@ -41,7 +44,6 @@ from trio_agents.store._tables import (
 )
 
 POLL_SECONDS = 0.375
-_STOP_POLL_SECONDS = 0.125
 _PUT = f"INSERT INTO {ROWS.name} (key_id, name, data) VALUES (:id, :name, :data)"
 
 
@@ -68,9 +70,10 @@ class Address:
 
     def lock(self, connection: sa.Connection) -> Any:
         """Begin a post, and give the key's row, or ``None``."""
-        self.ask(connection, f"UPDATE {KEYS.name} SET mail = coalesce(mail, 0) + 1 WHERE id = :id")
-        look = f"""SELECT k.state, k.owner, k.holder, k.mail, k.run, k.expires > NOW AS is_held,
-                {IS_QUEUED} AS is_queued,
+        count = "mail = coalesce(mail, CAST(NOW * 1e6 AS bigint)) + 1"
+        self.ask(connection, f"UPDATE {KEYS.name} SET {count} WHERE id = :id")
+        look = f"""SELECT k.state, k.owner, k.holder, k.mail, k.run, k.stop,
+                k.expires > NOW AS is_held, {IS_QUEUED} AS is_queued,
                 (SELECT number FROM {RUNS.name} WHERE key_id = :id AND holder = k.holder) AS served
             FROM {KEYS.name} AS k WHERE id = :id"""
         for key in self.ask(connection, look):
@@ -94,7 +97,8 @@ def _at_work(key: Any) -> int | None:
     """The submitted run that the key's holder is performing, if any."""
     if not key.is_held:
         return None
-    number: int | None = key.served or (key.run if key.state == "unfinished" else None)
+    has_begun = key.state == "unfinished" or key.stop == key.holder
+    number: int | None = key.served or (key.run if has_begun else None)
     return number
 
 
@@ -112,7 +116,7 @@ async def send(to: Address, letter: Letter) -> None:
             raise trio.ClosedResourceError(
                 f"No run under the key {to.key!r:.80} is left to hear this. Give it as an input."
             )
-        to.ask(connection, _PUT, name=f"{LETTER}{key.mail:012}", data=data)
+        to.ask(connection, _PUT, name=f"{LETTER}{key.mail:018}", data=data)
         to.database.ask(connection, _PUT, id=shelf, name=mark, data=b"{}")
 
     await to.database.transact(work)
@@ -174,10 +178,12 @@ async def stop(to: Address, run_id: str | None) -> None:
         WHERE key_id = :id AND state IN ('queued', 'paused') AND number BETWEEN :low AND :high"""
     end_key = f"""UPDATE {KEYS.name}
         SET state = 'stopped', stop = holder, updated = CAST(NOW * 1e6 AS bigint) WHERE id = :id"""
+    tell_holder = f"UPDATE {KEYS.name} SET stop = holder WHERE id = :id"
     # A holder that has only stalled must not go on either.
     fence = f"""UPDATE {KEYS.name} SET holder = NULL
         WHERE id = :id AND holder = :holder AND expires - NOW BETWEEN {ENDED / 2} AND 0"""
-    is_held = f"SELECT 1 FROM {KEYS.name} WHERE id = :id AND holder = :holder AND expires > NOW"
+    may_go_on = f"""SELECT 1 FROM {KEYS.name}
+        WHERE id = :id AND holder = :holder AND expires - NOW > {ENDED / 2}"""
 
     def mark(connection: sa.Connection) -> str | None:
         key = to.lock(connection)
@@ -189,20 +195,21 @@ async def stop(to: Address, run_id: str | None) -> None:
             low = high = found[0].number
         if key is None:
             return None
+        is_the_keys = run_id is None or key.run == low or key.state == "queued"
         if key.is_held:
-            is_the_keys = run_id is None or _at_work(key) == low
+            is_hit = run_id is None or _at_work(key) == low
         else:
-            is_left = key.state in ("queued", "unfinished", "interrupted", "paused")
-            is_the_keys = is_left and (run_id is None or key.run == low or key.state == "queued")
-        if is_the_keys:
-            to.ask(connection, end_key)
+            is_hit = is_the_keys and key.state not in (None, "idle", "stopped")
+        if is_hit:  # a run that has yet to commit may leave the key to the one before
+            to.ask(connection, end_key if is_the_keys else tell_holder)
         to.ask(connection, end_runs, low=low, high=high)
-        holder: str | None = key.holder if is_the_keys else None
+        to.ask(connection, MOVE_UP)
+        holder: str | None = key.holder if is_hit else None
         return holder
 
     def has_let_go(connection: sa.Connection) -> bool:
         to.ask(connection, fence, holder=holder)
-        return not to.ask(connection, is_held, holder=holder)
+        return not to.ask(connection, may_go_on, holder=holder)
 
     async with to.database.kept_open():
         holder = await to.database.transact(mark)
@@ -211,7 +218,7 @@ async def stop(to: Address, run_id: str | None) -> None:
             bell = nearby(to.database).bell(to.id)
             if await to.database.transact(has_let_go, atomic=False):
                 break
-            await wait(bell, _STOP_POLL_SECONDS)
+            await wait_for_key(to.database, to.id, bell, reads_log=False)
 
 
 # The holder's side.
@@ -224,6 +231,8 @@ class Mailbox:
         """``hear`` is given the letters, whether to stop, and for how long nobody has watched."""
         self.token = token
         self.hear = hear
+        self.context = contextvars.Context()
+        """Its run's, in which it hears, whichever run has polled."""
         self.mail = 0
         """The key's, as of the letters that have been fetched."""
         self._taken: set[str] = set()
@@ -240,7 +249,7 @@ class Mailbox:
 
     def set_aside(self, letters: dict[str, bytes], before: int | None) -> None:
         """Keep those that were sent before a new input, which has that number, for `take_early`."""
-        last = LETTER + ("9" * 12 if before is None else f"{before:012}")
+        last = LETTER + ("9" * 18 if before is None else f"{before:018}")
         self._early = {name: data for name, data in letters.items() if name < last}
 
     def take_early(self, rows: Rows) -> tuple[UserMessage, ...]:
@@ -250,6 +259,8 @@ class Mailbox:
     async def listen(self, database: Database, id: bytes) -> NoReturn:
         here = nearby(database)
         here.mailboxes[id] = self
+        # Letters are fetched afresh, since some may have come too late for a run held back.
+        self.context, self.mail = contextvars.copy_context(), 0
         try:
             async with here.turn_to_poll:
                 while True:
@@ -270,14 +281,14 @@ async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
     letters: dict[bytes, dict[str, bytes]] = {id: {} for id in mailboxes}
 
     def work(connection: sa.Connection) -> list[Any]:
-        keys = database.ask(connection, look, ids=[*mailboxes])
-        if changed := [key.id for key in keys if key.mail != mailboxes[bytes(key.id)].mail]:
-            for id, name, data in database.ask(connection, fetch, ids=changed):
-                letters[bytes(id)][name] = bytes(data)
+        keys = database.ask_about(connection, look, [*mailboxes])
+        changed = [key.id for key in keys if key.mail != mailboxes[bytes(key.id)].mail]
+        for id, name, data in database.ask_about(connection, fetch, changed):
+            letters[bytes(id)][name] = bytes(data)
         return keys
 
     for id, mail, stop, unwatched in await database.transact(work, atomic=False):
         mailbox = mailboxes[bytes(id)]
         mailbox.mail = mail
         unwatched = math.inf if unwatched is None else unwatched
-        mailbox.hear(letters[bytes(id)], stop == mailbox.token, unwatched)
+        mailbox.context.run(mailbox.hear, letters[bytes(id)], stop == mailbox.token, unwatched)

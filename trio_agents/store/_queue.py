@@ -15,12 +15,13 @@ import attrs
 import sqlalchemy as sa
 
 from trio_agents.store._database import Database
-from trio_agents.store._lease import Busy, owner_columns
+from trio_agents.store._lease import Busy, owner_columns, stopped
 from trio_agents.store._mail import Address
 from trio_agents.store._tables import (
     KEYS,
     LOG,
     LOG_SECONDS,
+    MOVE_UP,
     ROWS,
     RUNS,
     begin_writing,
@@ -32,6 +33,7 @@ from trio_agents.store._tables import (
 MAX_QUEUED = 1000
 KEPT_OUTCOMES = 100
 MAX_DEATHS = 3
+CLAIMED_AT_ONCE = 200
 _SWEPT_AT_ONCE = 200
 _DAY = 86400
 
@@ -87,11 +89,13 @@ def enqueue(
     submission: bytes | None,
     shape: bytes | None = None,
     is_any: bool = False,
+    revives: bool = True,
 ) -> str:
     """Add a run unless its id is known, and give the id.
 
     With no ``submission``, it goes on with the key's run, which has that ``shape``. If that run was
-    submitted itself and the id ``is_any``, it is the one that is queued again.
+    submitted itself and the id ``is_any``, it is the one that is queued again. Unless it
+    ``revives`` a run that was stopped, it raises `Stopped`.
     """
     add_key = f"""INSERT INTO {KEYS.name} (id, text, state, owner, owner_id, expires, updated)
         VALUES (:id, :text, 'queued', :owner, :owner_id, 0, CAST(NOW * 1e6 AS bigint))
@@ -101,11 +105,11 @@ def enqueue(
     look = f"""SELECT number, text, state FROM {RUNS.name}
         WHERE key_id = :id AND (id = :run_id OR number = :run OR state = 'queued')
         ORDER BY number"""
-    again = f"""UPDATE {RUNS.name} SET state = 'queued', outcome = NULL
+    again = f"""UPDATE {RUNS.name} SET state = 'queued', outcome = NULL, woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'idle'"""
     add = f"""INSERT INTO {RUNS.name}
-        (key_id, number, id, text, flow, shape, state, submitted, input)
-        VALUES (:id, :number, :run_id, :text, :flow, :shape, 'queued', NOW, :input)"""
+        (key_id, number, id, text, flow, shape, state, submitted, input, is_near)
+        VALUES (:id, :number, :run_id, :text, :flow, :shape, 'queued', NOW, :input, :is_near)"""
     owner = dict(zip(["owner", "owner_id"], owner_columns(to.owner), strict=True))
     if submission is not None:
         to.ask(connection, add_key, text=to_bytes(to.key), **owner)
@@ -121,29 +125,49 @@ def enqueue(
         return run_id
     if submission is None and is_any and queued:
         return ids[queued[0]]
+    if submission is None and key.state == "stopped" and not revives:
+        raise stopped(to.key)
     if submission is None and is_any and key.run in ids and not key.is_held:
-        to.ask(connection, again, run=key.run)
+        to.ask(connection, again, run=key.run, mail=key.mail)
         return ids[key.run]
     if len(queued) >= MAX_QUEUED:
         raise Busy(f"The key {to.key!r:.80} has {MAX_QUEUED:,} runs queued. Wait, or stop() them.")
     fields = {"run_id": id_of(run_id), "text": to_bytes(run_id), "input": submission}
-    to.ask(connection, add, number=key.mail, flow=flow, shape=shape, **fields)
+    to.ask(
+        connection, add, number=key.mail, flow=flow, shape=shape, is_near=len(queued) < 2, **fields
+    )
     return run_id
+
+
+def retry(connection: sa.Connection, to: Address, run_id: str) -> None:
+    """Queue that run again, if it has failed and is still the key's. Raises `Stopped`."""
+    which = "key_id = :id AND id = :run_id AND number = :run AND state = 'failed'"
+    again = f"UPDATE {RUNS.name} SET state = 'queued', woken = :mail WHERE {which}"
+    if (key := to.lock(connection)) is not None:
+        given = {"run_id": id_of(run_id), "run": key.run}
+        if key.state != "stopped":
+            to.ask(connection, again, mail=key.mail, **given)
+        elif to.ask(connection, f"SELECT 1 FROM {RUNS.name} WHERE {which}", **given):
+            raise stopped(to.key)
 
 
 _HAS_BEGUN = "(coalesce(k.run = r.number, false) OR r.input IS NULL)"
 _DEATHS = "r.deaths + CASE WHEN r.holder <> :token THEN 1 ELSE 0 END"
 _READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts,
         {_DEATHS} AS deaths, CASE WHEN {_HAS_BEGUN} THEN r.shape END AS shape,
-        {_HAS_BEGUN} AS has_begun
+        {{input}} AS input
     FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id
     WHERE r.state = 'queued' AND r.flow = :name AND (k.expires <= NOW OR k.holder = :token)
-        AND NOT EXISTS (SELECT 1 FROM {RUNS.name}
-            WHERE key_id = r.key_id AND state = 'queued' AND number < r.number)
+        AND r.number = (SELECT min(number) FROM {RUNS.name}
+            WHERE key_id = k.id AND state = 'queued')
         AND CASE WHEN {_HAS_BEGUN} AND r.shape IS NOT NULL THEN r.shape IN :shapes
             ELSE :is_current END
-        AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1}) {{among}}
+        AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1}) AND {{which}}
     ORDER BY r.submitted, r.number LIMIT :room"""
+_ANY_READY = _READY.format(which="r.is_near = true", input="NULL")
+_READY_AMONG = _READY.format(
+    which="k.id IN :among", input=f"CASE WHEN NOT {_HAS_BEGUN} THEN r.input END"
+)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -162,7 +186,7 @@ class Claimer:
 
     def ready(self, connection: sa.Connection, among: list[bytes] | None = None) -> list[Any]:
         """The oldest runs that could be claimed."""
-        query = _READY.format(among="" if among is None else "AND k.id IN :among")
+        query = _ANY_READY if among is None else _READY_AMONG
         given: dict[str, Any] = {} if among is None else {"among": among}
         given |= {"token": self.token, "room": self.room, "takes_suspect": self.takes_suspect}
         runs = []
@@ -170,8 +194,8 @@ class Claimer:
             terms = {"name": name, "shapes": [*offer.shapes], "is_current": bool(offer.current)}
             runs += self.database.ask(connection, query, **given, **terms)
         runs.sort(key=lambda run: run.submitted)
-        suspects = [run for run in runs if run.deaths == MAX_DEATHS - 1]
-        return [run for run in runs if run not in suspects[1:]][: self.room]
+        spare = [run.id for run in runs if run.deaths == MAX_DEATHS - 1][1:]
+        return [run for run in runs if run.id not in spare][: self.room]
 
     def claim(self, connection: sa.Connection, ids: list[bytes]) -> list[Claim]:
         """Take the lease of those keys that are still ready, in an atomic transaction."""
@@ -188,22 +212,20 @@ class Claimer:
             WHERE id IN :ids"""
         ids = [run.id for run in runs]
         ask(connection, take, token=self.token, seconds=self.database.lease, ids=ids)
-        inputs = f"SELECT key_id, input FROM {RUNS.name} WHERE (key_id, number) IN :runs"
-        found = ask(connection, inputs, runs=[(run.id, run.number) for run in runs])
-        submissions = {bytes(id): input for id, input in found}
-        claims = [self._claim_of(run, submissions[bytes(run.id)]) for run in runs]
+        claims = [self._claim_of(run) for run in runs]
         enlist = f"""UPDATE {RUNS.name}
             SET holder = :token, shape = :shape, attempts = :attempt, deaths = :deaths
             WHERE key_id = :id AND number = :number"""
         rows = [attrs.asdict(claim) | {"id": id_of(claim.key)} for claim in claims]
         connection.execute(sa.text(enlist), rows)
+        connection.execute(sa.text(MOVE_UP), rows)
         return claims
 
-    def _claim_of(self, run: Any, submission: bytes | None) -> Claim:
+    def _claim_of(self, run: Any) -> Claim:
         shape: Any = run.shape or self.offers[bytes(run.flow)].current
         key, run_id = to_text(bytes(run.key)), to_text(bytes(run.text))
         facts = run.number, run_id, bytes(run.flow), bytes(shape), run.attempts + 1, run.deaths
-        return Claim(key, self.token, *facts, None if run.has_begun else submission)
+        return Claim(key, self.token, *facts, run.input)
 
 
 def forgive(database: Database, connection: sa.Connection, claim: Claim) -> None:
@@ -222,18 +244,25 @@ def sweep(database: Database, connection: sa.Connection) -> bool:
     # not, since its edge has not counted the log against anyone.
     is_alive = f"""(r.state = 'queued' OR r.state = 'paused' AND r.party IS NULL
         AND EXISTS (SELECT 1 FROM {KEYS.name} WHERE id = r.key_id AND run = r.number))"""
-    over = f"""SELECT key_id, number FROM {RUNS.name} AS r WHERE key_id IN :ids
-        AND sweep IS NOT NULL AND ended <= NOW - {LOG_SECONDS} AND NOT {is_alive}"""
-    runs = [(bytes(id), number) for id, number in database.ask(connection, over, ids=ids)]
-    shelves = [id + f"{LOG}{number}".encode() for id, number in runs]
-    database.ask(connection, f"DELETE FROM {ROWS.name} WHERE key_id IN :shelves", shelves=shelves)
-    mark = f"""UPDATE {RUNS.name} AS r SET sweep = CASE WHEN {is_alive} THEN NOW + {_DAY} END
-        WHERE key_id IN :ids
+    look = f"""SELECT key_id, number, sweep, NOW AS at, {is_alive} AS is_alive FROM {RUNS.name} AS r
+        WHERE key_id IN :ids AND sweep IS NOT NULL
         AND (sweep <= NOW OR ended <= NOW - {LOG_SECONDS} AND NOT {is_alive})"""
+    drop = f"DELETE FROM {ROWS.name} WHERE key_id = :shelf"
+    mark = f"""UPDATE {RUNS.name} SET sweep = :later
+        WHERE key_id = :key_id AND number = :number AND sweep = :sweep"""
     forget = f"""DELETE FROM {RUNS.name} AS r WHERE key_id IN :ids AND sweep IS NULL
         AND party IS NULL AND NOT {is_alive}
         AND number <= (SELECT number FROM {RUNS.name} WHERE key_id = r.key_id
             AND state <> 'queued' ORDER BY number DESC LIMIT 1 OFFSET {KEPT_OUTCOMES})"""
-    database.ask(connection, mark, ids=ids)
+    # One look decides for both, or a run could lose its mark and keep its log for ever.
+    runs = database.ask(connection, look, ids=ids)
+    if over := [
+        bytes(run.key_id) + f"{LOG}{run.number}".encode() for run in runs if not run.is_alive
+    ]:
+        connection.execute(sa.text(drop), [{"shelf": shelf} for shelf in over])
+    if marks := [
+        run._asdict() | {"later": run.at + _DAY if run.is_alive else None} for run in runs
+    ]:
+        connection.execute(sa.text(mark), marks)
     database.ask(connection, forget, ids=ids)
     return True

@@ -41,9 +41,11 @@ _LONGEST = datetime.timedelta(days=1_000_000)  # whose microseconds still fit a 
 _KEYS_AT_ONCE = 200
 _STORED_AS = {
     "queued": [],
+    "failed": ["failed", "queued"],
     "running": ["unfinished", "stopped"],
     "interrupted": ["unfinished", "interrupted"],
 }
+_BY_ITS_RUNS = {"queued": RUNS.c.state == "queued", "running": RUNS.c.holder.is_not(None)}
 _QUEUED = (
     sa.select(RUNS.c.flow)
     .where(RUNS.c.key_id == KEYS.c.id, RUNS.c.state == "queued")
@@ -89,8 +91,8 @@ async def find(
     if state is not None:
         # A query for each way to have that state, so that each can follow an index.
         ways = [KEYS.c.state == stored for stored in _STORED_AS.get(state, [state])]
-        if state in ("queued", "running"):
-            ways.append(KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(RUNS.c.state == "queued")))
+        if state in _BY_ITS_RUNS:
+            ways.append(KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(_BY_ITS_RUNS[state])))
         queries = [query.where(way, state_of_key(database) == state) for way in ways]
 
     def work(connection: sa.Connection) -> list[Status]:
@@ -109,31 +111,28 @@ async def erase(database: Database, owner: str | None, age: datetime.timedelta |
         doomed = doomed.where(KEYS.c.owner_id == id_of(owner))
     if age is not None:
         latest = sa.cast((now - min(age, _LONGEST).total_seconds()) * 1e6, sa.BigInteger)
-        doomed = doomed.where(KEYS.c.updated <= latest, KEYS.c.expires <= now, ~owns_jobs)
-        doomed = doomed.where(~_QUEUED.exists())
+        doomed = doomed.where(KEYS.c.updated <= latest, KEYS.c.expires <= now, ~_QUEUED.exists())
     gone: set[bytes] = set()
 
     def check(connection: sa.Connection) -> None:
         for text in connection.scalars(doomed.with_only_columns(KEYS.c.text).where(owns_jobs)):
             raise ContinuationError(
                 f"The run under the key {to_text(text)!r:.80} owns batch jobs, which cost "
-                "money and would be lost, so nothing was erased. Collect or cancel them."
+                "money and would be lost, so it was not erased. Collect or cancel them."
             )
 
     def find_held(connection: sa.Connection) -> list[str]:
-        check(connection)
         held = doomed.with_only_columns(KEYS.c.text).limit(None).where(KEYS.c.expires > now)
         return list(map(to_text, connection.scalars(held)))
 
-    def erase_some(connection: sa.Connection) -> bool:
+    def erase_some(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> bool:
         begin_writing(connection)
-        if age is None and not gone:
-            check(connection)
-        keys = connection.execute(doomed).all()
+        keys = connection.execute(doomed.where(~owns_jobs, *which)).all()
         if keys:
             delete_keys(connection, [key.id for key in keys])
             gone.update(key.id for key in keys if key.state is not None)
-        elif owner is not None and age is None:
+        elif owner is not None and age is None and not which:
+            check(connection)
             lock_owners(connection, [id_of(owner)])
             for table in MEMORIES, WORDS:
                 connection.execute(table.delete().filter_by(namespace=notes_of(owner)))
@@ -142,6 +141,10 @@ async def erase(database: Database, owner: str | None, age: datetime.timedelta |
         return bool(keys)
 
     if age is None:
+        await database.transact(check)
+        # These go first, or a serving block would start them in the room that a stop makes.
+        while await database.transact(lambda c: erase_some(c, KEYS.c.expires <= now)):
+            pass
         async with open_nursery() as nursery:
             for key in await database.transact(find_held):
                 if id_of(key) != current_key(database):  # to stop that would cancel this call
@@ -159,6 +162,7 @@ def state_of_key(database: Database) -> sa.ColumnElement[str]:
         (is_held & (is_queued | KEYS.c.state.in_(_STORED_AS["running"])), "running"),
         (is_queued, "queued"),
         (KEYS.c.state == "unfinished", "interrupted"),
+        (KEYS.c.state == "queued", "failed"),  # its first run could not begin
         else_=KEYS.c.state,
     )
 

@@ -150,7 +150,7 @@ class StoredRun(Producer):
         return super().continuation() if self.earlier is None else self.earlier.continuation
 
     def deliver(self, message: UserMessage, interrupt: bool) -> None:
-        if self.earlier is not None:
+        if self.earlier is not None or self._is_turned_away:
             raise trio.ClosedResourceError(
                 "This key's run has ended. Give the message as an input."
             )
@@ -165,7 +165,7 @@ class StoredRun(Producer):
             self._stopping.cancel()
         elif letters and self._line is not None and self.flow.converses:
             invocation = self._line.invocation
-            if invocation.run.ending is None and not invocation.has_closed:
+            if not (invocation.run.ending or invocation.has_closed or self._is_turned_away):
                 self._hear_letters(letters)
 
     def _hear_letters(self, letters: dict[str, bytes]) -> None:
@@ -184,7 +184,6 @@ class StoredRun(Producer):
         options = self.options
         self._found = attrs.evolve(found, rows={})
         self._before = dict(found.rows)
-        self._mailbox.mail = found.mail
         if not is_new:
             self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)

@@ -50,9 +50,9 @@ KEYS = sa.Table(
     sa.Column("title", sa.LargeBinary),
     sa.Column("updated", sa.BigInteger),  # in microseconds, so that a page's end compares exactly
     sa.Column("usage", sa.LargeBinary),
-    sa.Column("sent", sa.BigInteger),  # in PostgreSQL, the number of the holder's last commit
+    sa.Column("sent", sa.BigInteger),  # the number of the holder's last commit
     sa.Column("run", sa.BigInteger),  # the submitted run that its journal or result is of, if any
-    sa.Column("mail", sa.BigInteger),  # counts, and so numbers, all that is posted to it
+    sa.Column("mail", sa.BigInteger),  # numbers all that is posted to it. See `_mail`
     sa.Column("stop", sa.Text),  # the holder that has been asked to stop
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
@@ -124,7 +124,9 @@ RUNS = sa.Table(
     sa.Column("holder", sa.Text),  # who last claimed it, unless they gave it up in good order
     sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),
     sa.Column("deaths", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("woken", sa.BigInteger),  # the key's mail at its last decision
+    # Whether it is among the first two of its key's queue. Claims read only those.
+    sa.Column("is_near", sa.Boolean),
+    sa.Column("woken", sa.BigInteger),  # the key's mail when it was last queued again
     sa.Column("submitted", sa.Double, nullable=False),
     sa.Column("ended", sa.Double),
     sa.Column("sweep", sa.Double),  # when to see whether its log can go
@@ -135,8 +137,9 @@ RUNS = sa.Table(
     sa.Column("outcome", sa.LargeBinary),
     sa.Index("trio_agents_runs_by_id", "key_id", "id", unique=True),
     sa.Index("trio_agents_runs_by_key", "key_id", "state", "number"),
-    sa.Index("trio_agents_runs_by_flow", "state", "flow", "submitted"),
+    sa.Index("trio_agents_runs_by_flow", "state", "flow", "is_near", "submitted"),
     sa.Index("trio_agents_runs_by_sweep", "sweep"),
+    _index_if_set("runs_by_holder", "holder"),
     *[_index_if_set(f"runs_by_{name}", name, "id") for name in ["party", "topic", "mark"]],
 )
 
@@ -159,6 +162,9 @@ NOW = {
 
 IS_QUEUED = f"EXISTS (SELECT 1 FROM {RUNS.name} WHERE key_id = k.id AND state = 'queued')"
 """Whether the key ``k`` has a submitted run that is waiting, or being served."""
+MOVE_UP = f"""UPDATE {RUNS.name} SET is_near = true WHERE key_id = :id AND number IN (SELECT number
+    FROM {RUNS.name} WHERE key_id = :id AND state = 'queued' ORDER BY number LIMIT 2)"""
+"""For whenever a run is claimed or stopped, so that the next is near before its turn comes."""
 
 
 def shelf_of(name: str) -> str:

@@ -28,16 +28,14 @@ from trio_agents.store._contents import RESULT, KeyContents
 from trio_agents.store._database import Database
 from trio_agents.store._lease import Stopped, stopped
 from trio_agents.store._log import TEXTS, Log, log_row, read_events
-from trio_agents.store._nearby import nearby, wait
+from trio_agents.store._nearby import MARK_SECONDS, mark_as_watched, nearby, wait_for_key
 from trio_agents.store._status import status_of
 from trio_agents.store._tables import KEYS, LOG_SECONDS, ROWS, RUNS, id_of, shelf_of, to_text
 
-_POLL_SECONDS = {True: 0.125, False: 0.25}  # by whether there are events to wait for
-_MARK_SECONDS = 1
 _ROWS_AT_ONCE = 16
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(repr=False)
 class _Tail:
     """Read where a run stands, and the rows of its log from one name to another."""
 
@@ -77,7 +75,8 @@ class Watch:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Self]:
         async with self._binding.database.kept_open():
-            await self._find_run()
+            if not await self._find_run():
+                raise self._binding.address.unknown(self._run_id)
             try:
                 yield self
             finally:
@@ -115,7 +114,7 @@ class Watch:
             return attrs.evolve(event, text="".join(texts))
         return event
 
-    async def _find_run(self) -> None:
+    async def _find_run(self) -> bool:
         to = self._binding.address
         which = "" if self._run_id is None else "AND r.id = :run_id"
         query = f"""SELECT k.owner, r.number,
@@ -123,19 +122,18 @@ class Watch:
                     OR k.expires > NOW AND coalesce(r.holder <> k.holder, true)) AS is_outdated,
                 r.state NOT IN ('queued', 'paused') AND r.ended <= NOW - {LOG_SECONDS} AS is_old
             FROM {KEYS.name} AS k LEFT JOIN {RUNS.name} AS r ON r.key_id = k.id {which}
-            WHERE k.id = :id
+            WHERE k.id = :id AND (k.state IS NOT NULL OR k.expires > NOW)
             ORDER BY CASE WHEN r.state = 'queued' THEN NOW + 1 ELSE r.ended END DESC, r.number DESC
             LIMIT 1"""
         given = {} if self._run_id is None else {"run_id": id_of(self._run_id)}
         found = await to.database.transact(lambda c: to.ask(c, query, **given), atomic=False)
         if not found:
-            raise to.unknown()
+            return False
         [(owner, number, is_outdated, is_old)] = found
         check_owner(owner and to_text(bytes(owner)), to.owner)
-        if number is None and self._run_id is not None:
-            raise to.unknown(self._run_id)
         self.number = None if is_outdated and self._run_id is None else number
         self._wants_log &= not is_old
+        return number is not None or self._run_id is None
 
     async def _read_memory(self) -> bool:
         """Go on from this process's memory, if the run is here and we are not far behind it."""
@@ -168,20 +166,20 @@ class Watch:
         bell = nearby(self._binding.database).bell(self._binding.id)
         has_news = await (self._read_key() if self.number is None else self._read_run(self.number))
         if not has_news and self.waits:
-            await wait(bell, _POLL_SECONDS[self._wants_log])
+            await wait_for_key(self._binding.database, self._binding.id, bell, self._wants_log)
         elif not has_news:
             self._is_over = True
 
     async def _read_run(self, number: int) -> bool:
         binding, now = self._binding, trio.current_time()
-        marks = self._wants_log and now >= self._marked + _MARK_SECONDS
+        marks = self._wants_log and now >= self._marked + MARK_SECONDS
         last = self._row + _ROWS_AT_ONCE - 1
         names = log_row(number, self._attempt, self._row), log_row(number, self._attempt, last)
         tail = _Tail(binding.id, number, *(names if self._wants_log else ("-", "-")), marks)
         found = await binding.database.submit(_tail, tail)
         self._marked = now if marks else self._marked
         if not found:
-            raise binding.address.unknown(self._run_id)
+            return self._end(self._failed(binding.address.unknown(self._run_id)))
         run = found[0]
         if run.name is not None:
             for row in found:
@@ -214,10 +212,10 @@ class Watch:
     async def _read_key(self) -> bool:
         binding = self._binding
         status = await status_of(binding.database, binding.key)
-        if status is None or status.state == "queued":
-            await self._find_run()
+        if (status is None or status.state == "queued") and not await self._find_run():
+            return self._end(self._failed(binding.address.unknown()))
         if status is None or status.state in ("queued", "running"):
-            return False
+            return self.number is not None
         return self._end(await binding.read(self._ending_in))
 
     def _ending_in(self, contents: KeyContents) -> Ending:
@@ -275,17 +273,18 @@ async def result_of(binding: Binding, run_id: str | None) -> Result[Any]:
 
 
 def _tail(database: Database, connection: sa.Connection, jobs: list[_Tail]) -> list[object]:
-    if watched := [job.id for job in jobs if job.marks]:
-        free = sa.select(KEYS.c.id).where(KEYS.c.id.in_(watched)).with_for_update(skip_locked=True)
-        connection.execute(KEYS.update().where(KEYS.c.id.in_(free)).values(watched=database.now()))
+    found: dict[_Tail, list[Any]] = {job: [] for job in jobs}  # a run's watchers mostly ask alike
+    tails = [*found]
+    mark_as_watched(database, connection, [job.id for job in tails if job.marks])
     given: dict[str, object] = {}
-    for at, job in enumerate(jobs):
+    for at, job in enumerate(tails):
         fields = job.id, job.number, job.id + shelf_of(job.first).encode(), job.first, job.last
         given |= {f"{letter}{at}": field for letter, field in zip("abcde", fields, strict=True)}
-    asked = ",".join(f"({n}, :a{n}, :b{n}, :c{n}, :d{n}, :e{n})" for n in range(len(jobs)))
+    asked = ",".join(f"({n}, :a{n}, :b{n}, :c{n}, :d{n}, :e{n})" for n in range(len(tails)))
     # One statement, so that a run which is seen to have ended has no row that is not seen.
     query = f"""SELECT j.column1 AS at, r.state, r.attempts, k.run AS keys_run, l.name, l.data,
-            r.holder = k.holder AND k.expires > NOW AS is_served,
+            k.expires > NOW AND (r.holder = k.holder
+                OR k.run = r.number AND k.state = 'unfinished') AS is_served,
             CASE WHEN l.name IS NULL THEN r.outcome END AS outcome
         FROM (VALUES {asked}) AS j
         JOIN {RUNS.name} AS r ON r.key_id = j.column2 AND r.number = j.column3
@@ -293,7 +292,6 @@ def _tail(database: Database, connection: sa.Connection, jobs: list[_Tail]) -> l
         LEFT JOIN {ROWS.name} AS l ON l.key_id = j.column4
             AND l.name BETWEEN j.column5 AND j.column6
         ORDER BY l.name"""
-    found: list[list[Any]] = [[] for _ in jobs]
     for row in database.ask(connection, query, **given):
-        found[row.at].append(row)
-    return list(found)
+        found[tails[row.at]].append(row)
+    return [found[job] for job in jobs]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 import attrs
@@ -35,7 +34,7 @@ from trio_agents.store._lease import Lease, LeaseLost, Stopped, Summary, new_tok
 from trio_agents.store._log import Log
 from trio_agents.store._mail import POLL_SECONDS
 from trio_agents.store._nearby import QUEUE, nearby, wait
-from trio_agents.store._queue import MAX_DEATHS, Claim, Claimer, Offer, Submission
+from trio_agents.store._queue import CLAIMED_AT_ONCE, MAX_DEATHS, Claim, Claimer, Offer, Submission
 from trio_agents.store._rows import Writes, reading
 from trio_agents.store._stored_run import Order, StoredRun
 from trio_agents.store._tables import id_of, read_value, write_value
@@ -50,10 +49,13 @@ _SWEEP_SECONDS = 10
 _LOGGER = logging.getLogger("trio_agents.store")
 
 
-async def submit(binding: Binding, order: Order, worker: Worker | None = None) -> str:
+async def submit(
+    binding: Binding, order: Order, worker: Worker | None = None, *, revives: bool = True
+) -> str:
     """Queue a run, with the order's ``run_id`` if it has one, and give its id.
 
     If its turn has come and ``worker`` has room, it starts there, in the caller's context.
+    For ``revives``, see `enqueue`.
     """
     submission = shape = None
     if order.input is not None:
@@ -68,7 +70,7 @@ async def submit(binding: Binding, order: Order, worker: Worker | None = None) -
     with contextlib.nullcontext() if worker is None else worker.claiming(1) as claimer:
 
         def work(connection: sa.Connection) -> tuple[str, list[Claim]]:
-            run_id = _queue.enqueue(connection, to, *terms)
+            run_id = _queue.enqueue(connection, to, *terms, revives=revives)
             return run_id, [] if claimer is None else claimer.claim(connection, [to.id])
 
         run_id, claims = await binding.database.transact(work)
@@ -118,6 +120,7 @@ class Worker:
         }
 
     @contextlib.asynccontextmanager
+    @trio.lowlevel.enable_ki_protection  # or a run could be left shielded, with no deadline
     async def open(self, *, takes_work: bool = True) -> AsyncIterator[None]:
         """Unless it ``takes_work``, it performs only what `submit` and `claim` start in it."""
         checks.on_trio("serve()", "`async with aio.enter(store.serve(flow))`")
@@ -142,9 +145,9 @@ class Worker:
                 self._nursery.cancel_scope.cancel()
 
     @contextlib.contextmanager
-    def claiming(self, most: float = math.inf) -> Iterator[Claimer | None]:
+    def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
         """A block in which to claim runs, and `start` them. With no room it gives ``None``."""
-        room = int(min(most, self._limit - len(self.runs) - self._reserved))
+        room = min(most, self._limit - len(self.runs) - self._reserved)
         if self.deadline is not None or room <= 0:
             yield None
             return
@@ -201,6 +204,8 @@ class Worker:
             if claimer is not None:
                 claim = functools.partial(claimer.claim, ids=[run.id for run in ready])
                 self.start(await self.database.transact(claim))
+        if len(ready) == CLAIMED_AT_ONCE:
+            nearby(self.database).ring(QUEUE)
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -349,7 +354,8 @@ class ServedRun(StoredRun):
         return super()._take_writes(sweep=sweep) | self.log.seal()
 
     def _end(self, state: str) -> RunEnd | None:
-        if state == "interrupted" or (state == "paused" and self._is_draining):
+        # Any other interruption, such as a tool's `SystemExit`, ends the process, and is a death.
+        if state in ("interrupted", "paused") and self._is_draining:
             state = "queued"
         if isinstance(self._last, Failed) and isinstance(self._last.error, DatabaseFault):
             return None  # it is no fault of the run's, so it counts as a death

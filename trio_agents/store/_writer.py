@@ -165,17 +165,21 @@ _COMMIT_FIELDS = "id", "token", "seconds", "state", "owner", "owner_id", "title"
 _END_FIELDS = "id", "number", "state", "outcome", "mail"
 _CAN_TAKE = """k.id = j.id AND (k.holder = j.token OR k.expires <= {now})
     AND (NOT j.only_to_resume OR k.state <> 'idle')"""
+_IS_EMPTY = "k.state IS NULL AND k.mail IS NULL"
 # Whoever stops a run marks it at once, in case its holder is dead. Only a result undoes that.
 _DESCRIBE = """usage = coalesce(j.usage, k.usage),
-    state = CASE WHEN j.state IS NULL OR k.stop = j.token AND j.state <> 'idle' THEN k.state
-        ELSE j.state END,
+    state = CASE WHEN k.stop = j.token AND j.state <> 'idle' THEN 'stopped'
+        ELSE coalesce(j.state, k.state) END,
     run = CASE WHEN j.state IS NULL THEN k.run ELSE j.run END,
     owner = coalesce(k.owner, j.owner), owner_id = coalesce(k.owner_id, j.owner_id),
     title = coalesce(k.title, j.title),
     updated = CASE WHEN j.state IS NULL THEN k.updated ELSE CAST({now} * 1e6 AS bigint) END"""
+# A commit may be repeated after its run has been queued again, which must stand.
 _END_RUNS = f"""UPDATE {RUNS.name} AS r
     SET state = CASE WHEN r.state = 'stopped' AND e.state <> 'idle' THEN r.state
-            WHEN e.state = 'paused' AND r.woken > e.mail THEN 'queued' ELSE e.state END,
+            WHEN r.woken > e.mail AND e.state = 'paused' THEN 'queued'
+            WHEN r.woken > e.mail AND e.state = 'failed' AND r.holder IS NULL THEN 'queued'
+            ELSE e.state END,
         input = CASE WHEN e.state = 'queued' THEN r.input END, outcome = e.outcome,
         holder = NULL, deaths = 0, ended = {{now}}, sweep = {{now}} + {LOG_SECONDS}
     FROM {{ends}} WHERE r.key_id = e.id AND r.number = e.number"""
@@ -204,7 +208,8 @@ class _Sqlite:
 
     def commit(self, jobs: list[Commit]) -> dict[bytes, bool | None]:
         now = self._now
-        renew = f"""UPDATE {KEYS.name} AS k SET expires = {now} + j.seconds
+        renew = f"""UPDATE {KEYS.name} AS k
+            SET expires = {now} + j.seconds, sent = coalesce(sent, 0) + 1
             FROM {self._table(_COMMIT_FIELDS[:3])} WHERE k.id = j.id AND k.holder = j.token"""
         if self._run(renew, [(job.id, job.token, job.seconds) for job in jobs]) < len(jobs):
             # Some key was lost, so find out which.
@@ -214,7 +219,7 @@ class _Sqlite:
         self._run(describe, [[getattr(j, f) for f in _COMMIT_FIELDS] for j in jobs if j.state])
         self._run(_END_RUNS.format(now=now, ends=self._table(_END_FIELDS, "e")), _ends(jobs))
         empty = [[job.id] for job in jobs if job.seconds < 0 and not job.state]
-        self._run(f"DELETE FROM {KEYS.name} WHERE id IN (<values>) AND state IS NULL", empty)
+        self._run(f"DELETE FROM {KEYS.name} AS k WHERE id IN (<values>) AND {_IS_EMPTY}", empty)
         changes = [change for job in jobs for change in _changes(job)]
         drop = f"DELETE FROM {ROWS.name} WHERE (key_id, name) IN (SELECT * FROM (<values>))"
         self._run(drop, [change[:2] for change in changes if change[2] is None])
@@ -260,7 +265,7 @@ class _Postgresql:
         put = _PUT_ROWS.format(rows="SELECT key_id, name, data FROM c WHERE data IS NOT NULL")
         is_ours = "k.id = j.id AND k.holder = j.token"
         is_next = f"{is_ours} AND coalesce(k.sent, 0) < :sent"
-        is_empty = "j.seconds < 0 AND j.state IS NULL AND k.state IS NULL"
+        is_empty = f"j.seconds < 0 AND j.state IS NULL AND {_IS_EMPTY}"
         ends = f"(SELECT * FROM ({self._table(_END_FIELDS, 'ends')}) AS e JOIN renewed USING (id))"
         statement = f"""{self._opening(_COMMIT_FIELDS)},
             renewed AS (

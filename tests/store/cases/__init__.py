@@ -9,6 +9,7 @@ pytest.register_assert_rewrite(
     *[
         f"{__name__}.{name}"
         for name in [
+            "background",
             "decisions",
             "each",
             "faults",

@@ -1,6 +1,8 @@
 """Submitted runs. Each `Store` stands for a process, since two share nothing but the database."""
 
+import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import datetime
 import logging
@@ -19,21 +21,27 @@ from trio_agents import (
     Context,
     ContinuationError,
     Failed,
+    Middleware,
     Paused,
     Progress,
+    RequestFinished,
     RunPaused,
     StageFinished,
     StageStarted,
     Token,
     ToolCall,
     ToolStarted,
+    aio,
     stage,
     tool,
 )
+from trio_agents._run.start import Options
+from trio_agents._stages.stage import node_of
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.middleware import Blocked, Guard
-from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue
+from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
 from trio_agents.store._nearby import nearby
+from trio_agents.store._worker import Worker
 from trio_agents.testing import ScriptedModel
 
 WORDS = [f"w{number} " for number in range(40)]
@@ -839,3 +847,299 @@ async def test_erasing_an_owner_stops_their_runs_first(process, autojump_clock, 
         assert log == ["began", "ended"]
     assert rows(where) == {}
     assert sql(where, "SELECT 1 FROM trio_agents_runs") == []
+
+
+async def test_erasing_an_owner_starts_none_of_their_runs_in_the_room_that_it_makes(
+    process, autojump_clock
+):
+    log = []
+    flow, store = slow_to_end(log), process()
+    async with store.serve(flow, limit=2):
+        for key in "abcd":
+            await store.bind(flow, key, owner="ann").submit(1)
+            await trio.sleep(1)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(store.bind(flow, "b").stop)
+            await trio.sleep(2)
+            assert await store.erase(owner="ann") == 4
+        assert log == ["began", "began", "ended", "ended"]
+
+
+async def test_stopping_a_run_that_has_yet_to_commit_spares_the_paused_one(process, autojump_clock):
+    flow = clerk([])
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow):
+        await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+    second, server = await desk.submit("Hello"), process()
+
+    worker = Worker(server._database, [node_of(flow)], [], Options(), limit=1, drain=0)
+    worker.start = lambda claims: None  # it dies once it has the key
+    await worker.claim()
+    await desk.stop(run_id=second)
+    assert (await state_of(desk), len(await desk.pending())) == ("paused", 1)
+
+
+async def test_a_run_that_has_failed_can_be_stopped_so_that_nothing_resumes_it(
+    process, autojump_clock
+):
+    flow = stage(lambda value: 1 / value).named("divide")
+    job = process().bind(flow, "job")
+    async with process().serve(flow):
+        await job.submit(0)
+        await trio.sleep(1)
+    await job.submit()
+    await job.stop()
+    assert (await state_of(job), await process().keys("unfinished")) == ("stopped", [])
+
+
+# Races, crashes and crowds
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+async def test_a_reply_that_middleware_still_has_is_not_finished_in_the_log(
+    process, autojump_clock, is_killed
+):
+    class Slow(Middleware):
+        async def request(self, ctx, request, proceed):
+            reply = await proceed(request)
+            await trio.sleep(5)
+            return reply
+
+    flow, server = talker(pace=0).replace(middleware=[Slow()]), process(lease=5)
+    talk = process().bind(flow, "talk")
+    await talk.submit("Speak")
+    async with serving_until_killed(server, flow) if is_killed else server.serve(flow, drain=0):
+        await trio.sleep(4)
+    async with process().serve(flow):
+        events = await watched(talk)
+    assert [type(event) for event in events].count(RequestFinished) == 1
+
+
+async def test_a_run_that_exits_its_process_counts_as_killing_it(process, autojump_clock):
+    @stage
+    async def leave(value: int) -> int:
+        raise SystemExit
+
+    job = process().bind(leave, "job")
+    await job.submit(1)
+    for _ in range(3):
+        with pytest.raises(SystemExit):
+            async with process().serve(leave):
+                await trio.sleep(1)
+    async with process().serve(leave):
+        with pytest.raises(AgentError, match="3 processes in a row"):
+            await job.result()
+
+
+async def test_a_first_run_whose_input_is_damaged_leaves_its_key_failed(
+    process, autojump_clock, where
+):
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    await chat.submit("Hello")
+    sql(where, "UPDATE trio_agents_runs SET input = :input", input=b"{}")
+    async with process().serve(flow):
+        with pytest.raises(ContinuationError):
+            await chat.result()
+    assert [each.state for each in await process().find(state="failed")] == ["failed"]
+
+
+async def test_a_last_commit_that_is_repeated_does_not_undo_a_submit(process, autojump_clock):
+    tries = []
+
+    @stage
+    async def flaky(value: int) -> int:
+        tries.append(value)
+        return 1 // (len(tries) - 1)
+
+    job, server = process().bind(flaky, "job"), process()
+    submit = server._database.submit
+
+    async def repeat(perform, commit, *rest):
+        if getattr(commit, "end", None) and len(tries) == 1:
+            await submit(perform, commit, *rest)
+            await job.submit()
+        return await submit(perform, commit, *rest)
+
+    server._database.submit = repeat
+    async with server.serve(flaky):
+        await job.submit(1)
+        await trio.sleep(2)
+    assert (await job.result()).output == 1
+
+
+async def test_a_watcher_of_an_erased_key_never_reads_its_next_owners_run(process, autojump_clock):
+    flow, store = parrot(), process()
+    await store.bind(flow, "chat", owner="ann").submit("Hello")
+    async with process().bind(flow, "chat", owner="ann").watch() as events:
+        await store.erase(owner="ann")
+        await trio.sleep(1)
+        async with store.serve(flow):
+            await store.bind(flow, "chat", owner="bob").submit("My secret")
+            await trio.sleep(1)
+        [last] = [event async for event in events]
+    assert (type(last), type(last.error)) == (Failed, ContinuationError)
+
+
+async def test_result_waits_while_a_caller_runs_what_was_submitted(process, autojump_clock):
+    done = []
+    flow = steps(done)
+    job = process().bind(flow, "job")
+    async with process().serve(flow):
+        await job.submit(0)
+        await trio.sleep(0.5)
+        await job.stop()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(process().bind(flow, "job").run)
+        await trio.sleep(0.5)
+        assert (await job.result()).output == 3
+
+
+async def test_a_message_to_a_first_run_that_is_refused_can_be_erased(
+    process, autojump_clock, where
+):
+    class Doubt(Middleware):
+        async def stage(self, ctx, input, proceed):
+            await trio.sleep(0.01)
+            raise CompositionError("No.")
+
+    async def send():
+        await trio.sleep(0.005)
+        await process().bind(flow, "chat").send("First")
+
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send)
+        with pytest.raises(CompositionError):
+            await chat.run("Lost", middleware=[Doubt()], owner="ann")
+    assert await process().find() == []
+    await process().erase(owner="ann")
+    assert rows(where) == {}
+
+
+async def test_a_session_whose_input_was_blocked_refuses_a_message(process, autojump_clock):
+    def refuse(text):
+        raise Blocked("No.")
+
+    chat = process().bind(parrot(), "chat")
+    with pytest.raises(Blocked):
+        async with chat.session("Rude", middleware=[Guard(input=refuse)]) as session:
+            await trio.sleep(1)
+            with pytest.raises(trio.ClosedResourceError):
+                session.send("Sorry")
+
+
+async def test_a_message_is_saved_in_its_own_runs_context(process, autojump_clock):
+    user, seen, store = contextvars.ContextVar("user"), set(), process()
+
+    async def chat(name):
+        user.set(name)
+        options = {"on_checkpoint": lambda snapshot: seen.add((name, user.get()))}
+        async with store.bind(listener([]), name).session("Go", **options) as session:
+            await session.result()
+
+    async with trio.open_nursery() as nursery:
+        for name in "ann", "bob":
+            nursery.start_soon(chat, name)
+            await trio.sleep(1)
+        await store.bind(listener([]), "bob").send("More")
+    assert seen == {("ann", "ann"), ("bob", "bob")}
+
+
+def counting(store):
+    """A list that gets an item for each of its transactions."""
+    use, used = store._database._use, []
+    store._database._use = lambda *given: used.append(1) or use(*given)
+    return used
+
+
+async def test_waiters_share_one_poll_however_many_they_are(process, autojump_clock, monkeypatch):
+    monkeypatch.setattr(_database, "_IDS_AT_ONCE", 7)
+    gate, store, outputs = Gate(), process(), []
+    reads, tail = [], _watch._tail
+    monkeypatch.setattr(_watch, "_tail", lambda *given: reads.extend(given[-1]) or tail(*given))
+
+    async def wait_for(number):
+        job = store.bind(gate.stage, str(number))
+        await job.submit(number)
+        outputs.append((await job.result()).output)
+
+    async with process().serve(gate.stage), trio.open_nursery() as nursery:
+        for number in range(20):
+            nursery.start_soon(wait_for, number)
+        await trio.sleep(2)
+        reads.clear()
+        await trio.sleep(15)
+        assert reads == []
+        gate.opened.set()
+    assert sorted(outputs) == list(range(20))
+
+
+async def test_a_long_queue_goes_on_past_the_runs_that_are_stopped(process, autojump_clock):
+    flow = parrot()
+    chat = process().bind(flow, "chat")
+    for text in "abcdef":
+        await chat.submit(text, run_id=text)
+    for text in "ab":
+        await chat.stop(run_id=text)
+    async with process().serve(flow):
+        with trio.fail_after(10):
+            assert texts((await chat.result(run_id="f")).continuation)[::2] == [*"cdef"]
+
+
+async def test_a_virtual_day_takes_a_users_test_few_transactions(where, autojump_clock):
+    @stage
+    async def nap(seconds: int) -> None:
+        await trio.sleep(seconds)
+
+    store = Store(where)
+    used = counting(store)
+    await store.bind(nap, "own").run(86_400)
+    async with store.serve(nap):
+        await store.bind(nap, "served").submit(86_400)
+        await store.bind(nap, "served").result()
+    assert len(used) < 2000
+
+
+def test_from_asyncio_a_cancelled_block_drains_and_leaves_no_connection(where):
+    async def main():
+        began, ended = asyncio.Event(), []
+
+        @tool
+        @aio.wrap
+        async def work() -> str:
+            began.set()
+            try:
+                await asyncio.sleep(0 if ended else 1000)
+            finally:
+                ended.append(True)
+            return "Worked."
+
+        flow = Agent("a", model=ScriptedModel(ToolCall("work", {}), "Done."), tools=[work])
+        job = store.bind(flow, "job")
+
+        async def serve():
+            async with aio.enter(store.serve(flow, drain=0.01)):
+                await asyncio.Event().wait()
+
+        async def watch():
+            async with aio.enter(job.watch()) as events:
+                return [event async for event in events]
+
+        await aio.call(job.submit, "Go")
+        tasks = [asyncio.create_task(serve()), asyncio.create_task(watch())]
+        await began.wait()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        assert ([task.cancelled() for task in tasks], ended) == ([True, True], [True])
+        assert (store._database._users, store._database._kept) == (set(), None)
+        assert (await aio.call(job.status)).state == "queued"
+        async with aio.enter(store.serve(flow)):
+            assert (await watch())[-1].output == "Done."
+
+    store = Store(where)
+    asyncio.run(main())
