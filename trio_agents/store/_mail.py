@@ -259,8 +259,7 @@ class Mailbox:
     async def listen(self, database: Database, id: bytes) -> NoReturn:
         here = nearby(database)
         here.mailboxes[id] = self
-        # Letters are fetched afresh, since some may have come too late for a run held back.
-        self.context, self.mail = contextvars.copy_context(), 0
+        self.context = contextvars.copy_context()
         try:
             async with here.turn_to_poll:
                 while True:

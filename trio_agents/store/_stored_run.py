@@ -108,6 +108,7 @@ class StoredRun(Producer):
         self._number: int | None = None  # if it is a submitted run
         self._last: Completed | Failed | None = None
         self._mailbox = Mailbox(self._lease.token, self.hear)
+        self._letters: dict[str, bytes] = {}  # fetched, and not yet heard
         self._stopping = trio.CancelScope()
         self._lingering: set[str] = set()
         self._summary: Summary | None = None  # the last that was committed
@@ -134,7 +135,9 @@ class StoredRun(Producer):
                 start.invocation.slot.takes_messages = True
                 for message in self._waiting.sent if self._waiting else ():
                     start.invocation.slot.send(message, interrupt=False)
-                self._hear_letters(self._contents.rows.raw(LETTER))
+                self._letters = self._contents.rows.raw(LETTER)
+                if self._decided is None:
+                    self._hear_letters()
             return start
         except BaseException:
             await self.give_up()
@@ -161,14 +164,17 @@ class StoredRun(Producer):
 
     def hear(self, letters: dict[str, bytes], is_stopped: bool, unwatched: float) -> None:
         """See `Mailbox`. A letter that comes too late stays where it is, for the key's next run."""
+        self._letters |= letters
         if is_stopped:
             self._stopping.cancel()
-        elif letters and self._line is not None and self.flow.converses:
-            invocation = self._line.invocation
+        elif letters and self._line is self.start and self.flow.converses:
+            invocation = self.started().invocation
             if not (invocation.run.ending or invocation.has_closed or self._is_turned_away):
-                self._hear_letters(letters)
+                self._hear_letters()
 
-    def _hear_letters(self, letters: dict[str, bytes]) -> None:
+    def _hear_letters(self) -> None:
+        """Not while a run is held back: if that fails, the input and what was sent to it go."""
+        letters, self._letters = self._letters, {}
         for letter in self._mailbox.take(letters, self._contents.rows):
             self.deliver(letter.message, letter.interrupt)
 
@@ -184,6 +190,7 @@ class StoredRun(Producer):
         options = self.options
         self._found = attrs.evolve(found, rows={})
         self._before = dict(found.rows)
+        self._mailbox.mail = found.mail
         if not is_new:
             self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)
@@ -234,6 +241,8 @@ class StoredRun(Producer):
                 if (left := self._contents.snapshot_with_tasks()) is not None:
                     await self._resume_held_back(left, start, winds_up=True)
                 start.go_on_from(self._replace_run())
+                if self.flow.converses:
+                    self._hear_letters()
             try:
                 output = await self._perform_renewing(start)
             except BaseException as error:

@@ -108,6 +108,7 @@ class Worker:
         self._limit = limit
         self._drain = drain
         self._reserved = 0
+        self._has_opened = False
         self._flows: dict[tuple[bytes, bytes], Runnable] = {}
         current = {}
         for flow in [*earlier, *flows]:
@@ -131,6 +132,7 @@ class Worker:
             )
         async with self.database.kept_open(), open_nursery() as self._nursery:
             await self._sweep()  # so a database that cannot be used says so here
+            self._has_opened = True
             self._nursery.start_soon(self._keep_sweeping)
             if takes_work:
                 self._nursery.start_soon(self._take_work)
@@ -146,9 +148,12 @@ class Worker:
 
     @contextlib.contextmanager
     def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
-        """A block in which to claim runs, and `start` them. With no room it gives ``None``."""
+        """A block in which to claim runs, and `start` them. With no room it gives ``None``.
+
+        There is none before `open`, or after it.
+        """
         room = min(most, self._limit - len(self.runs) - self._reserved)
-        if self.deadline is not None or room <= 0:
+        if not self._has_opened or self.deadline is not None or room <= 0:
             yield None
             return
         has_suspect = any(run.is_suspect for run in self.runs)

@@ -5,12 +5,14 @@ import contextlib
 import contextvars
 import dataclasses
 import datetime
+import itertools
 import logging
+import signal
 
 import pytest
 import trio
 
-from tests.store.helpers import Gate, clerk, parrot, rows, sql, texts
+from tests.store.helpers import Gate, clerk, parrot, pause, rows, sql, texts
 from trio_agents import (
     Agent,
     AgentError,
@@ -40,8 +42,10 @@ from trio_agents._stages.stage import node_of
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.middleware import Blocked, Guard
 from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
+from trio_agents.store._bound import binding_of
 from trio_agents.store._nearby import nearby
-from trio_agents.store._worker import Worker
+from trio_agents.store._stored_run import Order
+from trio_agents.store._worker import Worker, submit
 from trio_agents.testing import ScriptedModel
 
 WORDS = [f"w{number} " for number in range(40)]
@@ -876,7 +880,8 @@ async def test_stopping_a_run_that_has_yet_to_commit_spares_the_paused_one(proce
 
     worker = Worker(server._database, [node_of(flow)], [], Options(), limit=1, drain=0)
     worker.start = lambda claims: None  # it dies once it has the key
-    await worker.claim()
+    async with worker.open(takes_work=False):
+        await worker.claim()
     await desk.stop(run_id=second)
     assert (await state_of(desk), len(await desk.pending())) == ("paused", 1)
 
@@ -1143,3 +1148,162 @@ def test_from_asyncio_a_cancelled_block_drains_and_leaves_no_connection(where):
 
     store = Store(where)
     asyncio.run(main())
+
+
+async def test_no_lost_answer_changes_what_a_submitted_run_does(process, autojump_clock):
+    def forgetful():
+        store = process(lease=1000)
+        use = store._database._use
+
+        def use_and_lose_the_answer(work, atomic):
+            answer = use(work, atomic)
+            if next(loses):
+                raise _database.Setback("the connection was cut")
+            return answer
+
+        store._database._use = use_and_lose_the_answer
+        return store
+
+    paid, loses = [], itertools.cycle([True, False])
+    flow = clerk(paid)
+    desk = forgetful().bind(flow, "desk")
+    await desk.submit("Refund me")
+    async with forgetful().serve(flow):
+        with pytest.raises(RunPaused):
+            await desk.result()
+    for text in "one", "two":
+        loses = itertools.cycle([True, False])
+        await desk.send(text)
+    loses = itertools.cycle([True, False])
+    await desk.approve((await process().bind(flow, "desk").pending())[0].id)
+    loses = itertools.cycle([False, False, True])  # so each block's first claim
+    async with forgetful().serve(flow, approver=lambda call: False):
+        await desk.result()
+    said = [each.text for each in await desk.transcript() if isinstance(each, UserMessage)]
+    assert (said, paid) == (["Refund me", "one", "two"], [5])
+    assert trio.current_time() < 100
+
+
+async def test_a_block_outlasts_its_database_and_blames_no_run(process, autojump_clock, caplog):
+    def away(work, atomic):
+        raise _database.Setback("it is away")
+
+    done, server = [], process()
+    flow, use = steps(done), server._database._use
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    async with server.serve(flow):
+        await trio.sleep(1.5)
+        server._database._use = away
+        await trio.sleep(31)
+        server._database._use = use
+        assert (await job.result()).output == 3
+    assert [name for name, _ in done] == ["a", "b", "b", "c"]
+    assert "goes on trying" in caplog.text
+
+
+@pytest.mark.parametrize("delay", [0.5, 0.9, 1, 1.1])
+async def test_a_message_sent_as_the_run_ends_is_said_once_and_in_order(
+    process, autojump_clock, delay
+):
+    flow = listener([], seconds=1)
+    chat = process().bind(flow, "chat")
+    await chat.submit("one")
+    async with process().serve(flow):
+        await trio.sleep(delay)
+        is_sent = False
+        with contextlib.suppress(trio.ClosedResourceError):
+            await chat.send("two")
+            is_sent = True
+        await chat.submit("three")
+        await chat.result()
+    said = [each.text for each in await chat.transcript() if isinstance(each, UserMessage)]
+    assert said == (["one", "two", "three"] if is_sent else ["one", "three"])
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+async def test_a_message_outlasts_a_run_that_is_held_back(process, autojump_clock, is_stopped):
+    @tool(needs_approval=True)
+    async def refund() -> None:
+        await chat.send("Meanwhile")
+        await trio.sleep(1)
+        if is_stopped:
+            await chat.stop()
+
+    model = ScriptedModel(ToolCall("refund", {}), "Done.", "Done.")
+    chat = process().bind(Agent("clerk", model=model, tools=[refund]), "chat")
+    await chat.approve((await pause(chat)).id)
+    with contextlib.suppress(Stopped):
+        await chat.run("Next")
+    if is_stopped:
+        await chat.run("Last")
+    said = [each.text for each in await chat.transcript() if isinstance(each, UserMessage)]
+    assert said[1:] == (["Meanwhile", "Last"] if is_stopped else ["Next", "Meanwhile"])
+
+
+async def test_a_decision_does_not_succeed_on_a_run_that_is_being_replaced(process, autojump_clock):
+    class Slow(Middleware):
+        async def stage(self, ctx, input, proceed):
+            await trio.sleep(1 if input == "Hello" else 0)
+            return await proceed(input)
+
+    flow = clerk([])
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow, middleware=[Slow()]):
+        await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+        [call] = await desk.pending()
+        await desk.submit("Hello")
+        await trio.sleep(0.5)
+        with pytest.raises(ContinuationError, match="is pending"):
+            await desk.approve(call.id)
+
+
+async def test_a_run_that_is_claimed_as_its_block_opens_or_closes_goes_back_in_the_queue(
+    process, autojump_clock
+):
+    store, flow = process(), steps([])
+    job = store.bind(flow, "job")
+    worker = Worker(store._database, [node_of(flow)], [], Options(), limit=1, drain=0)
+    await submit(binding_of(store.bind(flow, "early")), Order(0, Options()), worker)
+    transact = store._database.transact
+
+    async def slowly(work, **how):
+        await trio.sleep(1)
+        return await transact(work, **how)
+
+    async with trio.open_nursery() as nursery, worker.open(takes_work=False):
+        store._database.transact = slowly
+        nursery.start_soon(submit, binding_of(job), Order(0, Options()), worker)
+        await trio.sleep(0.5)
+    assert len(await process().find(state="queued")) == 2
+
+
+async def test_ctrl_c_drains_the_block(process, autojump_clock):
+    done = []
+    flow = steps(done)
+    job = process().bind(flow, "job")
+    await job.submit(0)
+    with pytest.raises(KeyboardInterrupt):
+        async with process().serve(flow):
+            await trio.sleep(1.5)
+            signal.raise_signal(signal.SIGINT)
+            await trio.sleep(5)
+    async with process().serve(flow):
+        await job.result()
+    assert [name for name, _ in done] == ["a", "b", "c"]
+
+
+async def test_a_watcher_of_a_silent_run_is_still_known_to_be_there(process, autojump_clock):
+    @stage
+    async def late(value: int, ctx: Context) -> None:
+        await trio.sleep(8.1)
+        await ctx.emit(trio.current_time())
+        await trio.sleep(5)
+
+    job = process().bind(late, "job")
+    await job.submit(0)
+    async with process().serve(late), job.watch() as events:
+        delays = [trio.current_time() - e.value async for e in events if isinstance(e, Progress)]
+    assert delays[0] <= 0.25
