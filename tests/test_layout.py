@@ -62,7 +62,7 @@ PUBLIC = {
     "temporal": "activity",
     "testing": "ScriptedModel override recording",
     "votes": "best majority median weighted",
-    "web": "Chat EventStream redact",
+    "web": "Chat EventStream page_tool redact",
 }
 
 

@@ -38,6 +38,8 @@ class AsgiClient:
         self.scope = scope
         self.has_started = False
         self.is_gone = False
+        self._grace = 0.0
+        self._telling = anyio.CancelScope()
         self._receive = receive
         self._send = send
         self._writing = anyio.Lock(fast_acquire=True)
@@ -47,6 +49,13 @@ class AsgiClient:
     def header(self, name: str) -> str:
         values = [value for key, value in self.scope["headers"] if key.lower() == name.encode()]
         return b", ".join(values).decode("latin-1")
+
+    def set_grace(self, seconds: float) -> None:
+        """From now on, the work outlasts the client by so long."""
+        if seconds != self._grace:
+            self._grace = seconds
+            if self.is_gone:
+                self._lose()
 
     async def read(self, limit: int) -> bytes:
         """The request's body. It stops short once that is over ``limit``, or the client is gone."""
@@ -106,13 +115,15 @@ class AsgiClient:
         self.has_started = True
 
     async def _tell(self, kind: str, **fields: object) -> None:
-        if not self.is_gone:
+        if self.is_gone and not self._grace:
+            self._lose()
+        elif not self.is_gone:
             # An `OSError` is some servers' way to say that the client has gone.
-            with anyio.move_on_after(STALL_SECONDS), contextlib.suppress(OSError):
+            with anyio.move_on_after(STALL_SECONDS) as self._telling, contextlib.suppress(OSError):
                 await self._send({"type": f"http.response.{kind}", **fields})
                 self._last_write = anyio.current_time()
                 return
-        self._lose()
+            self._lose()
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -121,7 +132,11 @@ class AsgiClient:
 
     def _lose(self) -> None:
         self.is_gone = True
-        self._work.cancel()
+        self._telling.cancel()
+        if self._grace:
+            self._work.deadline = anyio.current_time() + self._grace
+        else:
+            self._work.cancel()
 
     async def _keep_alive(self, seconds: float) -> None:
         while not self.is_gone:

@@ -38,7 +38,7 @@ def posted(data):
         except Refused as refused:
             assert 400 <= refused.status < 500 and 0 < len(str(refused)) < 2000
             continue
-        as_text(list(protocol(post).start()))
+        as_text(list(protocol(post).begin([])))
         if isinstance(post.action, NewMessage):
             check_sendable(round_trip(Continuation([UserMessage(post.action.input)])))
         else:

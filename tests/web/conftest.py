@@ -1,8 +1,9 @@
 import pytest
 
-from tests.web.site import AgUi, AiSdk, Site
+from tests.web.site import PLAIN, SERVED, Site
 
 
-@pytest.fixture(params=[AiSdk(), AgUi()], ids=lambda protocol: protocol.name)
+@pytest.fixture(params=[*PLAIN, *SERVED])
 def site(request, tmp_path):
-    return Site(request.param, tmp_path / "db")
+    protocol, is_served = request.param
+    return Site(protocol, tmp_path / "db", is_served)

@@ -1,8 +1,11 @@
 """A chat, and posts to it that are made by hand."""
 
+import contextlib
 import uuid
 
+import anyio
 import pydantic
+import pytest
 from ag_ui.core import Event as AgUiEvent
 
 from tests.support.helpers import agent
@@ -90,11 +93,34 @@ class AgUi:
         return [interrupt["id"] for interrupt in events[-1]["outcome"]["interrupts"]]
 
 
+PLAIN = [pytest.param((each, False), id=each.name) for each in (AiSdk(), AgUi())]
+SERVED = [
+    pytest.param((each, True), id=f"{each.name}-served", marks=pytest.mark.slow)
+    for each in (AiSdk(), AgUi())
+]
+outside_serve = pytest.mark.parametrize("site", PLAIN, indirect=True)
+
+
 class Site:
     """A chat, and the ways of posting to it."""
 
-    def __init__(self, protocol, path):
+    def __init__(self, protocol, path, is_served=False):
         self.protocol, self.store, self.paid = protocol, Store(path), []
+        self.is_served, self._posts = is_served, 0
+
+    @contextlib.asynccontextmanager
+    async def _serving(self):
+        """The first of the posts that overlap holds a block open until their replies have ended."""
+        is_first, self._posts = not self._posts, self._posts + 1
+        async with contextlib.AsyncExitStack() as stack:
+            if self.is_served and is_first:
+                await stack.enter_async_context(self.chat.serve(linger=0, drain=0))
+            try:
+                yield
+            finally:
+                self._posts -= 1
+            while self.is_served and is_first and (self._posts or self.chat._worker.runs):  # noqa: ASYNC110
+                await anyio.sleep(0.005)
 
     def serve(self, flow, **options):
         self.chat = None  # so that its name is free
@@ -111,7 +137,8 @@ class Site:
         return self.serve(clerk, **options)
 
     async def post(self, body, user="ada", browser=None):
-        browser = await (browser or Browser()).get(self.chat.respond(body, user=user))
+        async with self._serving():
+            browser = await (browser or Browser()).get(self.chat.respond(body, user=user))
         if browser.status == 200 and not browser.gone.is_set():
             assert browser.events[-1]["type"] in self.protocol.last
             assert not browser.messages[-1]["more_body"]

@@ -11,7 +11,7 @@ import trio
 from tests.support.helpers import Endless, agent, results, step
 from tests.support.loops import on_asyncio
 from tests.web.browser import Browser, leaving_at
-from tests.web.site import AiSdk, Site, heard
+from tests.web.site import AiSdk, Site, heard, outside_serve
 from trio_agents import (
     Agent,
     Budget,
@@ -33,7 +33,7 @@ from trio_agents import (
 )
 from trio_agents.messages import Thinking
 from trio_agents.store import Store
-from trio_agents.web import Chat, _chat, _posts, redact
+from trio_agents.web import Chat, _posts, _replies, redact
 
 
 async def test_only_the_new_message_is_believed(site):
@@ -95,6 +95,7 @@ async def test_by_default_only_the_server_decides(site, staff_approves):
     assert results(clerk.model.requests[-1])[0].is_error is not staff_approves
 
 
+@outside_serve
 @pytest.mark.parametrize("through", ["run", "session"])
 async def test_a_thread_that_the_staff_resume_has_the_chats_middleware_once(site, through):
     seen = []
@@ -122,8 +123,9 @@ async def test_a_body_of_another_shape_is_shown_one_that_works(site):
     assert heard(bot) == ["Hi"]
 
 
+@outside_serve
 async def test_a_busy_thread_gets_409_and_a_stopping_one_is_waited_for(site, monkeypatch):
-    monkeypatch.setattr(_chat, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(_replies, "BUSY_SECONDS", 0)
     started, stopping = trio.Event(), trio.Event()
 
     async def stall(request):
@@ -206,6 +208,7 @@ async def test_a_call_approved_after_a_hand_back_is_the_one_that_gets_the_result
     assert told == [("tool-output-available", asked["toolCallId"])]
 
 
+@outside_serve
 async def test_the_stream_ends_properly_whatever_the_view_does(site):
     site.serve_clerk(view=lambda event: None)
     assert b"pay" not in (await site.say("Pay")).body
@@ -216,6 +219,7 @@ async def test_the_stream_ends_properly_whatever_the_view_does(site):
     assert browser.events[-1]["type"] in site.protocol.last
 
 
+@outside_serve
 async def test_a_server_that_cancels_the_request_still_ends_the_stream(site):
     async def on_send(body):
         if b'"3 "' in body:
@@ -276,6 +280,7 @@ async def test_any_text_is_fit_for_a_message_and_for_ids(site):
     assert (heard(bot), len(bot.model.requests)) == ([text], 1)
 
 
+@outside_serve
 @on_asyncio
 async def test_on_asyncio_a_disconnect_is_stored_and_a_cancellation_is_told(site):
     model = Endless()
@@ -325,6 +330,7 @@ async def test_another_sites_form_cannot_post(site):
     assert await status(**page, sec_fetch_site=b"same-origin") == 200
 
 
+@outside_serve
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
 def test_a_client_that_never_reads_loses_its_thread(site, monkeypatch, loop):
     async def on_send(body):

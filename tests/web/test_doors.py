@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.helpers import agent
 from tests.web.browser import Browser
-from tests.web.site import heard, said
+from tests.web.site import heard, outside_serve, said
 from trio_agents import Context, ToolCall, first_of, stage, tool
 from trio_agents.middleware import Blocked, Guard
 from trio_agents.web import EventStream
@@ -30,6 +30,7 @@ def results_for(browser, call):
     return [e.get("output") or json.loads(e.get("content", "null")) for e in found]
 
 
+@outside_serve
 async def test_the_user_is_the_owner_whoever_resumes(site):
     @tool(needs_approval=True)
     async def pay(ctx: Context) -> str:

@@ -11,12 +11,12 @@ import pytest
 
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
-from tests.web.site import AiSdk, Site, heard, said
+from tests.web.site import AiSdk, Site, heard, outside_serve, said
 from trio_agents import Agent, Budget, ProviderError, ToolCall, stage, team, tool
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.store import Store
 from trio_agents.testing import ScriptedModel
-from trio_agents.web import _chat
+from trio_agents.web import _replies
 
 
 class Desk:
@@ -81,7 +81,7 @@ def test_a_copy_that_comes_during_the_reply_waits_for_it(site, monkeypatch, loop
         async with anyio.create_task_group() as group:
             assert said(await desk.say("Refund", browser=Browser(on_first))) == "Answer 1"
 
-    monkeypatch.setattr(_chat, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(_replies, "BUSY_SECONDS", 0)
     desk, copy, group = Desk(site), None, None
     anyio.run(main, backend=loop)
     assert (said(copy), len(desk.refunds)) == ("Answer 1", 1)
@@ -210,6 +210,7 @@ async def test_at_a_pause_a_copy_gets_the_same_question_and_regenerating_a_new_o
     assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Answer 2", 1)
 
 
+@outside_serve
 @pytest.mark.parametrize("around", [lambda desk: desk, calling])
 async def test_an_approval_that_a_new_message_carried_out_is_not_carried_out_again(site, around):
     desk = Desk(site, needs_approval=True)

@@ -226,11 +226,13 @@ class Lease:
         self.is_held = False
         nearby(self._database).ring(self._id)
 
-    async def release_if_possible(self, summary: Summary | None = None) -> None:
+    async def release_if_possible(
+        self, summary: Summary | None = None, writes: Writes | None = None
+    ) -> None:
         """For clean-up after another error. A lease that cannot be given up will expire."""
         if self.is_held:
             with contextlib.suppress(AgentError):
-                await self.release({}, summary)
+                await self.release(writes or {}, summary)
         self.is_held = False
 
     async def keep(self) -> NoReturn:

@@ -74,7 +74,8 @@ class Log(Channel):
             self._unaccepted[event.path] = event, lambda: record.state is not state
             return False
         self._open.append(event)
-        if type(event) is not events.StageStarted:  # which a guard may yet turn away
+        # A guard may yet turn a stage away. A chat's steps have no path, and other events follow.
+        if type(event) is not events.StageStarted and event.path:
             self.news.set()
         if self.watchers:
             self.watchers.unpark_all()

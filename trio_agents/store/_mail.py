@@ -235,6 +235,8 @@ class Mailbox:
         """Its run's, in which it hears, whichever run has polled."""
         self.mail = 0
         """The key's, as of the letters that have been fetched."""
+        self.is_knocked = False
+        """See `_minutes.knock`."""
         self._taken: set[str] = set()
         self._early: dict[str, bytes] = {}
 
@@ -288,6 +290,6 @@ async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
 
     for id, mail, stop, unwatched in await database.transact(work, atomic=False):
         mailbox = mailboxes[bytes(id)]
-        mailbox.mail = mail
+        mailbox.mail, mailbox.is_knocked = mail, stop == f"?{mailbox.token}"
         unwatched = math.inf if unwatched is None else unwatched
         mailbox.context.run(mailbox.hear, letters[bytes(id)], stop == mailbox.token, unwatched)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -38,6 +39,8 @@ class Nearby:
     """The `Log` of each run that is being served here, by its key's id."""
     mailboxes: dict[bytes, Any] = attrs.Factory(dict)
     """The `Mailbox` of each run that holds a key here."""
+    followers: Counter[bytes] = attrs.Factory(Counter)
+    """How many of a chat's responses are following each key."""
     turn_to_poll: trio.Lock = attrs.Factory(trio.Lock)
     mail_bell: trio.Event = attrs.Factory(trio.Event)
     turn_to_look: trio.Lock = attrs.Factory(trio.Lock)

@@ -47,6 +47,7 @@ class Submission:
     restart: bool = False
     turn: str | None = None
     stamp: dict[str, Any] | None = None
+    post: Any = None
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -71,6 +72,8 @@ class Claim:
     deaths: int
     submission: bytes | None
     """``None`` if it is to go on with what the key holds."""
+    was_woken: bool = False
+    """Whether a decision has ever queued it again."""
 
 
 def name_in(queue: str, label: str) -> bytes:
@@ -153,7 +156,7 @@ def retry(connection: sa.Connection, to: Address, run_id: str) -> None:
 
 _HAS_BEGUN = "(coalesce(k.run = r.number, false) OR r.input IS NULL)"
 _DEATHS = "r.deaths + CASE WHEN r.holder <> :token THEN 1 ELSE 0 END"
-_READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts,
+_READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts, r.woken,
         {_DEATHS} AS deaths, CASE WHEN {_HAS_BEGUN} THEN r.shape END AS shape,
         {{input}} AS input
     FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id
@@ -225,7 +228,7 @@ class Claimer:
         shape: Any = run.shape or self.offers[bytes(run.flow)].current
         key, run_id = to_text(bytes(run.key)), to_text(bytes(run.text))
         facts = run.number, run_id, bytes(run.flow), bytes(shape), run.attempts + 1, run.deaths
-        return Claim(key, self.token, *facts, run.input)
+        return Claim(key, self.token, *facts, run.input, run.woken is not None)
 
 
 def forgive(database: Database, connection: sa.Connection, claim: Claim) -> None:

@@ -158,11 +158,13 @@ class Quota(Middleware):
             raise used_up
         if used_up is not None:
             quota, unit = used_up
-            raise overrun(
+            error = overrun(
                 f"The owner's quota of Budget({unit}={getattr(quota._budget, unit)}) for this "
                 f"{quota._per} is used up. Wait for the next, or raise that limit.",
                 0,
             )
+            vars(error)["quota"] = quota._per  # by which a chat knows to tell its user
+            raise error
 
     async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         quotas = self._acts_for()

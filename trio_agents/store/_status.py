@@ -28,6 +28,7 @@ from trio_agents.store._tables import (
     id_of,
     notes_of,
     read_value,
+    to_bytes,
     to_text,
 )
 
@@ -79,11 +80,20 @@ async def status_of(database: Database, key: str) -> Status | None:
 
 
 async def find(
-    database: Database, owner: str | None, state: State | None, before: Status | None, limit: int
+    database: Database,
+    owner: str | None,
+    state: State | None,
+    before: Status | None,
+    limit: int,
+    prefix: str = "",
 ) -> list[Status]:
     query = _statuses(database).order_by(KEYS.c.updated.desc(), KEYS.c.id.desc()).limit(limit)
     if owner is not None:
         query = query.where(KEYS.c.owner_id == id_of(owner))
+    if start := to_bytes(prefix):
+        query = query.where(
+            sa.func.substr(KEYS.c.text, 1, len(start), type_=KEYS.c.text.type) == start
+        )
     if before is not None:
         place = (before.updated - _EPOCH) // _TICK, id_of(before.key)
         query = query.where(sa.tuple_(KEYS.c.updated, KEYS.c.id) < place)

@@ -80,6 +80,8 @@ class Order:
     restart: bool = False
     stamp: Stamp | None = None
     partial: bool = False
+    post: Any = None
+    """For a chat's `Teller`, as JSON data."""
 
     @property
     def is_new(self) -> bool:
@@ -91,6 +93,9 @@ class StoredRun(Producer):
 
     If there is only an earlier result to give, a session's one event is `Completed`.
     """
+
+    _keeps_turns = False
+    """Whether an input with no label begins the key's first turn."""
 
     def __init__(
         self, database: Database, flow: Runnable, key: str, order: Order, lease: Lease | None = None
@@ -195,6 +200,7 @@ class StoredRun(Producer):
             self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)
         self._turns = Turns(self._contents)
+        await self._prepare()
         off_the_loop = functools.partial(self._database.off_the_loop, size=self._contents.size)
         if await off_the_loop(self._is_for_waiting_input):
             return await off_the_loop(self._take_input)
@@ -225,6 +231,13 @@ class StoredRun(Producer):
         await self.give_up()
         self.earlier = await off_the_loop(self._contents.result)
         return None, options
+
+    async def _prepare(self) -> None:
+        """For a subclass. The key has been read, and nothing has been changed."""
+
+    async def _last_writes(self, state: str) -> Writes:
+        """For a subclass: what to add to the commit that leaves the run in that state."""
+        return {}
 
     async def perform(self, start: Start) -> Any:
         """Run the flow. However that ends, it is stored and the key is given up."""
@@ -260,8 +273,11 @@ class StoredRun(Producer):
             self._note_failure(error)
             if self._summary is not None and self._is_turned_away:
                 await self._put_back("failed")
-            elif self._summary is not None:
-                await self._lease.release_if_possible(self._summarise(_state_after(error)))
+            elif self._lease.is_held:
+                state = self._state_after(error)
+                writes = await self._last_writes(state)
+                if self._summary is not None:
+                    await self._lease.release_if_possible(self._summarise(state), writes)
             raise
         finally:
             await self.give_up()
@@ -331,6 +347,7 @@ class StoredRun(Producer):
         before, found = self._before or {}, self._found
         # Marks were not read either. One too many only costs a look in the archive.
         writes = {name: before.get(name) for name in self._written if not name.startswith(MARK)}
+        writes |= await self._last_writes(state)
         left = "idle" if found.state in (None, "queued") else found.state
         summary = Summary(left, self.options.owner, None, run=found.run, end=self._end(state))
         await self._lease.release(writes, summary)
@@ -402,7 +419,9 @@ class StoredRun(Producer):
         self._waiting = waiting
         self.options = attrs.evolve(self.options, continuation=waiting.continuation)
         stamp = None if waiting.stamp is None else Stamp(**waiting.stamp)
-        self._order = Order(contents.recall(waiting.input), self.options, waiting.turn, stamp=stamp)
+        self._order = Order(
+            contents.recall(waiting.input), self.options, waiting.turn, stamp=stamp, post=order.post
+        )
         return True
 
     def _keep_waiting(self, new: Start) -> None:
@@ -537,7 +556,7 @@ class StoredRun(Producer):
         """Drop the key's run or result for a new run, and give the conversation for that."""
         order, contents = self._order, self._contents
         conversation = self.options.continuation
-        if order.turn is not None or self._turns.last >= 0:
+        if order.turn is not None or self._turns.last >= 0 or self._keeps_turns:
             earlier = self._turns.begin(order.turn, order.stamp)
             conversation = conversation or earlier
         elif conversation is None:
@@ -585,9 +604,8 @@ class StoredRun(Producer):
 
     async def _save_the_end(self, start: Start, state: str) -> None:
         """Commit the conversation, with the text of a reply that was cut, and give the key up."""
-        slot = start.invocation.slot
-        if slot is not None:
-            conversation = start.continuation() or slot.given
+        if start.invocation.slot is not None:
+            conversation = self._left_conversation(start)
             self._contents.set_conversation(conversation)
             self._follow_history(None if conversation is None else conversation.messages)
         if state != "paused":
@@ -595,7 +613,12 @@ class StoredRun(Producer):
         await self._release(state)
         self._left_as = state
 
+    def _left_conversation(self, start: Start) -> Continuation | None:
+        assert start.invocation.slot is not None
+        return start.continuation() or start.invocation.slot.given
+
     async def _release(self, state: str) -> None:
+        self._unwritten |= await self._last_writes(state)
         self._before = None
         self._unwritten |= self._take_writes(sweep=True)
         await self._lease.release(self._unwritten, self._summarise(state))
@@ -617,11 +640,10 @@ class StoredRun(Producer):
             self._contents.undecide(error.call)
             await self._release("paused")
         elif run.ending is None and self._has_begun:
-            await self._save_the_end(start, _state_after(error))
+            await self._save_the_end(start, self._state_after(error))
 
-
-def _state_after(error: BaseException) -> str:
-    return "failed" if isinstance(error, Exception) else "interrupted"
+    def _state_after(self, error: BaseException) -> str:
+        return "failed" if isinstance(error, Exception) else "interrupted"
 
 
 def _settled_messages(start: Start | None) -> Messages | None:

@@ -55,6 +55,7 @@ KEYS = sa.Table(
     sa.Column("mail", sa.BigInteger),  # numbers all that is posted to it. See `_mail`
     sa.Column("stop", sa.Text),  # the holder that has been asked to stop
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
+    sa.Column("missed", sa.Boolean),  # whether a chat's page lacks the end of the last reply
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
     sa.Index("trio_agents_keys_by_state", "state", "updated", "id"),
     _index_if_set("keys_by_owner_id", "owner_id", "updated", "id"),
@@ -148,6 +149,8 @@ ARCHIVE = "~"
 """A chat's older turns."""
 CUTS = "!"
 """See `_transcript`."""
+MINUTES = "="
+"""See `_minutes`."""
 LOG = "@"
 """See `_log`. Each run's log is a shelf of its own."""
 MARK = "?"
@@ -170,7 +173,7 @@ MOVE_UP = f"""UPDATE {RUNS.name} SET is_near = true WHERE key_id = :id AND numbe
 def shelf_of(name: str) -> str:
     if name[0] in (MARK, LOG):
         return name.partition("/")[0]
-    return name[0] if name[0] in (ARCHIVE, CUTS) else ""
+    return name[0] if name[0] in (ARCHIVE, CUTS, MINUTES) else ""
 
 
 def begin_writing(connection: sa.Connection) -> None:

@@ -25,6 +25,8 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -35,7 +37,7 @@ from trio_agents._format.snapshot import Snapshot, contents_of
 from trio_agents._run.result import Result
 from trio_agents._values.continuation import EMPTY, AgentState, Continuation
 from trio_agents._values.errors import ContinuationError
-from trio_agents._values.messages import AssistantMessage, ToolMessage, UserMessage
+from trio_agents._values.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from trio_agents._values.usage import NO_USAGE
 from trio_agents._values.wording import is_the_users
 from trio_agents.store._contents import RESULT, Count, Digest, KeyContents
@@ -45,6 +47,7 @@ from trio_agents.store._transcript import find_cut_between_turns
 _TURN = "turn/"
 _KEPT = "kept/"
 _POST = "post/"
+_STAND_IN = re.compile(r"turn-([0-9]{1,9})-([0-9a-f]{40})")
 
 
 class Replaced(ContinuationError):
@@ -71,7 +74,18 @@ class Stamp:
 def marks_for(label: str | None, stamp: Stamp | None) -> list[str]:
     """If the key has one of these, the post is about a turn in the archive."""
     post = None if stamp is None else stamp.post
-    return [MARK + id_of(each).hex() for each in (label, post) if each is not None]
+    return [MARK + _digest(each) for each in (label, post) if each is not None]
+
+
+def number_in(label: str) -> int | None:
+    """The number of the turn, if that is from `Turns.label_of`."""
+    found = _STAND_IN.fullmatch(label)
+    return None if found is None else int(found[1])
+
+
+def _digest(label: str) -> str:
+    found = _STAND_IN.fullmatch(label)
+    return id_of(label).hex() if found is None else found[2]
 
 
 class Turns:
@@ -80,16 +94,34 @@ class Turns:
         self._rows = contents.rows
         self._names = {int(name.split("/")[1]): name for name in self._rows.names(_TURN)}
         self._undo: _Undo | None = None
+        self.is_appended = False
+        """Whether `begin` has added a turn."""
 
     @property
     def last(self) -> int:
         """The number of the last turn, or -1."""
         return max(self._names, default=-1)
 
+    @property
+    def numbers(self) -> Collection[int]:
+        return self._names.keys()
+
+    def label_of(self, number: int) -> str:
+        """One that stands in for the turn's own, of which only a digest is kept."""
+        return f"turn-{number}-{self._names.get(number, '').rpartition('/')[2]}"
+
+    def messages_of(self, number: int) -> tuple[Message, ...]:
+        """Its input, and what followed."""
+        before, after = self._before(number).messages, self._after(number).messages
+        if after[: len(before)] == before:
+            return after[len(before) :]
+        inputs = [at for at, message in enumerate(after) if is_the_users(message)]
+        return after[max(inputs, default=len(after)) :]  # `Compaction` has shortened it
+
     def labelled(self, label: str | None) -> int | None:
         if label is None:
             return None
-        suffix = f"/{id_of(label).hex()}"
+        suffix = f"/{_digest(label)}"
         return next((at for at, name in self._names.items() if name.endswith(suffix)), None)
 
     def repeated(self, label: str | None, input: Any, stamp: Stamp) -> int | None:
@@ -108,11 +140,10 @@ class Turns:
         number = self.labelled(label)
         if number is None:
             return None
-        if self._rows.get(_kept(number, "said")) is not None:
+        if self._rows.get(_kept(number, "said")) is not None and number_in(label or "") is None:
             is_same = self._said(number) == _saying(label, stamp)
         else:
-            start = len(self._before(number).messages)
-            is_same = self._after(number).messages[start : start + 1] == (UserMessage(input),)
+            is_same = self.messages_of(number)[:1] == (UserMessage(input),)
         return number if is_same else None
 
     def note(self, stamp: Stamp, said: Digest | None = None) -> None:
@@ -138,10 +169,11 @@ class Turns:
         if number is None:
             conversation = self._contents.conversation()
             self._close_the_last()
-            name = f"{_TURN}{self.last + 1:09}/{id_of(label or os.urandom(16).hex()).hex()}"
+            name = f"{_TURN}{self.last + 1:09}/{_digest(label or os.urandom(16).hex())}"
             self._rows.put(name, conversation or EMPTY)
             self._names[self.last + 1] = name
             self._note_cuts(self.last)
+            self.is_appended = True
         else:
             conversation = self._before(number)
             self._forget_cuts_from(number)

@@ -16,7 +16,15 @@ import attrs
 import sqlalchemy as sa
 import trio
 
-from trio_agents._format.events import Completed, Event, Failed, Paused, StageFinished, StageStarted
+from trio_agents._format.events import (
+    Completed,
+    Event,
+    Failed,
+    Paused,
+    Progress,
+    StageFinished,
+    StageStarted,
+)
 from trio_agents._format.snapshot import RunPaused
 from trio_agents._run.result import Result
 from trio_agents._run.session import Ending
@@ -54,6 +62,8 @@ class Watch:
 
     waits = True
     """Whether it goes on to the run's end, or only as far as the run has come."""
+    wants_steps = False
+    """Whether it gets a chat's steps, in place of the events. See `_chat_run`."""
 
     def __init__(
         self, binding: Binding, run_id: str | None, wants_log: bool, attempt: int = 1
@@ -112,6 +122,11 @@ class Watch:
             while events and type(events[0]) is type(event) and events[0].path == event.path:
                 texts.append(events.popleft().text)  # type: ignore[union-attr]
             return attrs.evolve(event, text="".join(texts))
+        if isinstance(event, Progress) and not event.path:
+            steps = [*event.value]
+            while events and not events[0].path:
+                steps += events.popleft().value  # type: ignore[union-attr]
+            return attrs.evolve(event, value=steps)
         return event
 
     async def _find_run(self) -> bool:
@@ -234,6 +249,8 @@ class Watch:
 
     def _add(self, events: Iterable[Event]) -> None:
         for event in events:
+            if bool(event.path) == self.wants_steps:
+                continue
             if type(event) is StageStarted:
                 self._open_stages[event.path] = event.agent
             elif type(event) is StageFinished:

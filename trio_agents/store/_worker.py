@@ -58,14 +58,14 @@ async def submit(
     For ``revives``, see `enqueue`.
     """
     submission = shape = None
-    if order.input is not None:
+    if order.input is not None or order.post is not None:
         input = KeyContents({}, binding.flow).store_input(order.input)
         stamp = None if order.stamp is None else attrs.asdict(order.stamp)
-        submission = write_value(Submission(input, order.restart, order.turn, stamp))
-    elif (snapshot := await binding.read(lambda contents: contents.snapshot)) is not None:
+        submission = write_value(Submission(input, order.restart, order.turn, stamp, order.post))
+    elif not binding.teller and (snapshot := await binding.read(lambda found: found.snapshot)):
         shape = _queue.digest_of(contents_of(snapshot).shape)
     given = order.options.run_id
-    to, flow = binding.address, _queue.name_in(binding.queue, binding.flow.label)
+    to, flow = binding.address, _queue.name_in(binding.queue, binding.label)
     terms = flow, new_token() if given is None else given, submission, shape, given is None
     with contextlib.nullcontext() if worker is None else worker.claiming(1) as claimer:
 
@@ -319,7 +319,7 @@ class ServedRun(StoredRun):
         is_ours = self._found.state == "queued" or self._found.run == self._number
         left = state if is_ours and state == "failed" else None
         summary = Summary(left, None, None, run=self._found.run, end=self._end(state))
-        await self._lease.release_if_possible(summary)
+        await self._lease.release_if_possible(summary, self.log.seal())
 
     async def begin(self, channel: Channel | None) -> Start:
         if self.claim.submission is not None:
@@ -328,7 +328,8 @@ class ServedRun(StoredRun):
                 self.input = restore(given.input, self.flow.classes)
             stamp = None if given.stamp is None else Stamp(**given.stamp)
             turn = self.turn or given.turn
-            self._order = Order(self.input, self.options, turn, None, given.restart, stamp)
+            terms = turn, None, given.restart, stamp
+            self._order = Order(self.input, self.options, *terms, post=given.post)
         start = await super().begin(channel)
         if self._deaths >= MAX_DEATHS:
             raise AgentError(
@@ -357,6 +358,10 @@ class ServedRun(StoredRun):
 
     def _take_writes(self, *, sweep: bool = False) -> Writes:
         return super()._take_writes(sweep=sweep) | self.log.seal()
+
+    async def _last_writes(self, state: str) -> Writes:
+        writes = await super()._last_writes(state)
+        return writes if self._summary is None else writes | self.log.seal()
 
     def _end(self, state: str) -> RunEnd | None:
         # Any other interruption, such as a tool's `SystemExit`, ends the process, and is a death.

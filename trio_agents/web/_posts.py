@@ -1,13 +1,14 @@
 """What is believed of a chat front end's request, whichever protocol it came in.
 
 A front end posts the whole conversation as it has it, and anyone can post anything. So nothing of
-that history reaches a run. It is read only for the ids under which the page shows its tool calls.
+that history reaches a run. It is read only to see how much of a reply the page has.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import attrs
@@ -44,11 +45,17 @@ class NewMessage:
 
 @attrs.frozen
 class Verdict:
-    """A posted decision on a pending call."""
+    """A posted decision on a pending call, or a page tool's result."""
 
     id: str
+    """The pending call's, or for a result the tool call's."""
     approved: bool
     reason: str = ""
+    result_id: str | None = None
+    """For a result, what the page calls it. Unless it is ``approved``, it is an error."""
+    output: Any = None
+    is_text: bool = False
+    """Whether the protocol can only give the output as text."""
 
 
 @attrs.frozen
@@ -57,16 +64,24 @@ class ChatPost:
     action: NewMessage | tuple[Verdict, ...]
     reply_id: str
     """What the protocol calls the reply."""
-    shown_calls: Sequence[str] = ()
-    """The ids of the tool calls that the page has."""
-    open_calls: Sequence[str] = ()
-    """Of those, the ones that a resumed run will finish."""
+    characters: int = 0
+    """How much text the page has of the reply that is to go on."""
+    shown: Collection[str] = ()
+    """The ids of its calls and sources there."""
     origin: str | None = attrs.field(default=None, kw_only=True)
     """With the action, this tells a copy of the post from a new one. ``None`` if nothing can."""
     regenerates: bool = attrs.field(default=False, kw_only=True)
     """Whether a message that the thread has, unchanged, is to get a new reply."""
     recurs: bool = attrs.field(default=False, kw_only=True)
     """Whether the page posts just the same to regenerate that reply once more."""
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        return () if isinstance(self.action, NewMessage) else self.action
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
 
 
 def digest(*values: object) -> str:
@@ -121,7 +136,7 @@ def objects(value: object) -> list[dict[str, Any]]:
 def last_message(body: dict[str, Any]) -> dict[str, Any]:
     """The last that is of the conversation, or an empty one. A page's instructions are not."""
     for message in objects(body.get("messages"))[::-1]:
-        if message.get("role") not in ("system", "developer"):
+        if message.get("role") not in ("system", "developer", "activity"):
             return message
     return {}
 
@@ -158,6 +173,17 @@ def verdict(id: object, decision: object) -> Verdict:
         raise Refused(400, "A decision's reason must be a string.")
     _check_text_size(len(reason))
     return Verdict(id, decision["approved"], reason)
+
+
+def result(call_id: object, id: object, output: object, error: object = None) -> Verdict:
+    """What a page says that its tool gave. Whether any waited for that is seen later."""
+    _check_text_size(len(jsontext.dumps([output, error])))
+    ids = read_id(call_id, "A tool call's id"), read_id(id, "A result's id")
+    return Verdict(ids[0], error is None, str(error or ""), ids[1], output)
+
+
+def length_of(texts: Iterable[object]) -> int:
+    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _check_text_size(size: int) -> None:

@@ -7,12 +7,12 @@ asyncio only the run crosses to Trio.
 from __future__ import annotations
 
 import abc
-import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
 
 import attrs
 import trio
@@ -27,15 +27,11 @@ from trio_agents._values import checks
 from trio_agents._values.callbacks import call, check_callable
 from trio_agents._values.errors import CompositionError
 from trio_agents.aio import _session as bridged
-from trio_agents.aio._crossing import wait_out
+from trio_agents.web._loops import shielded
 from trio_agents.web._screen import PageScreen, View, redact
-
-if TYPE_CHECKING:
-    import starlette.responses
 
 Reader: TypeAlias = Session[Any] | bridged.Session[Any]
 Last: TypeAlias = events.Completed | events.Failed | events.Paused
-Encode: TypeAlias = Callable[[events.Event], Awaitable[bytes]]
 
 _LOG = logging.getLogger("trio_agents.web")
 
@@ -45,26 +41,56 @@ class AsgiResponse(abc.ABC):
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         """Respond, as an ASGI application does."""
 
-    def as_response(self) -> starlette.responses.Response:
-        """This as a Starlette ``Response``, which is what a FastAPI endpoint must return.
+    def as_response(self) -> Any:
+        """This as the ``Response`` of Quart, in one of its requests, and otherwise of Starlette.
 
         Headers, cookies and background tasks that are added to it take effect.
         """
-        from trio_agents.web._starlette import Adapter  # Starlette is the application's to install
+        # Either is the application's to install.
+        if _is_in_quart():
+            from trio_agents.web._quart import QuartAdapter
+
+            return QuartAdapter(self)
+        from trio_agents.web._starlette import Adapter
 
         return Adapter(self)
+
+    def for_the_framework(self) -> Any:
+        """Whatever the endpoint that is running can return."""
+        return self.as_response() if _is_in_quart() or "fastapi" in sys.modules else self
+
+
+def _is_in_quart() -> bool:
+    return "quart" in sys.modules and bool(sys.modules["quart"].has_request_context())
+
+
+@attrs.frozen
+class WholeResponse(AsgiResponse):
+    status: int
+    body: bytes
+    kind: str
+
+    @classmethod
+    def of(cls, status: int, reason: str) -> Self:
+        # As plain text, because the front ends make the body their error's message.
+        return cls(status, reason.encode(errors="replace"), "text/plain; charset=utf-8")
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        headers = {"content-type": self.kind, "cache-control": "no-store"}
+        await AsgiClient(scope, receive, send).respond(self.status, self.body, headers)
+
+
+class JsonList(list[dict[str, Any]]):
+    """FastAPI and Quart send a list as JSON. Starlette wants it to be an ASGI response."""
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        await WholeResponse(200, jsontext.dumps(list(self)), "application/json")(
+            scope, receive, send
+        )
 
 
 def reader_of(session: Session[Any]) -> Reader:
     return session if trio.lowlevel.in_trio_task() else bridged.bridge(session)
-
-
-async def relay(reader: Reader, client: AsgiClient, encode: Encode) -> None:
-    """Send every event but the last. That one waits until the session's block has been left."""
-    async for event in reader:
-        if isinstance(event, Last):
-            return
-        await client.write(await encode(event))
 
 
 @contextlib.contextmanager
@@ -91,25 +117,6 @@ def data_line(data: object) -> bytes:
     return b"data: %s\n\n" % jsontext.dumps(data)
 
 
-async def shielded(seconds: float, work: Awaitable[object]) -> None:
-    """Await ``work`` even if the caller is cancelled. It fails if it takes ``seconds``."""
-    if trio.lowlevel.in_trio_task():
-        with trio.fail_after(seconds, shield=True):
-            await work
-    else:  # anyio's shield does not stop asyncio's own `cancel()`
-        await _outlast(asyncio.create_task(asyncio.wait_for(work, seconds)))
-
-
-async def _outlast(future: asyncio.Future[Any]) -> None:
-    """Await ``future``. A cancellation does not reach it, and is raised once it is done."""
-    done = asyncio.Event()
-    future.add_done_callback(lambda _: done.set())
-    cancelled = await wait_out(done)
-    if cancelled is not None:
-        raise cancelled  # asyncio logs the future's error, if it has one
-    future.result()
-
-
 # A session's own events, as server-sent events.
 
 
@@ -117,7 +124,7 @@ _ON_END_SECONDS = 30
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\0[\t -~]*", re.ASCII)
 
 
-def _on_trio(session: Reader) -> Session[Any]:
+def _native(session: Reader) -> Session[Any]:
     if isinstance(session, bridged.Session):
         return Session(bridged.producer_of(session))
     checks.instance("EventStream()", session, Session, "flow.session(x)")
@@ -145,7 +152,7 @@ class EventStream(AsgiResponse):
     :param headers: Further headers of the response.
     """
 
-    _session: Session[Any] = attrs.field(converter=_on_trio)
+    _session: Session[Any] = attrs.field(converter=_native)
     _view: View = attrs.field(default=redact, kw_only=True)
     _inner: bool = attrs.field(default=False, kw_only=True)
     _on_end: Callable[[Last | None], object] | None = attrs.field(default=None, kw_only=True)
@@ -177,7 +184,10 @@ class EventStream(AsgiResponse):
                 async with reader_of(self._session) as reader:
                     await client.start_stream(self._headers)
                     await client.write(b"id: 1\n\n")
-                    await relay(reader, client, encode)
+                    async for event in reader:
+                        if isinstance(event, Last):
+                            break  # it waits until the session's block has been left
+                        await client.write(await encode(event))
 
         # An EventSource connects again when a stream ends, which must not repeat the run.
         is_back = bool(client.header("last-event-id"))

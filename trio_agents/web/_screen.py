@@ -23,6 +23,7 @@ from trio_agents._format import events
 from trio_agents._values.approvals import PendingCall
 from trio_agents._values.callbacks import call as call_back
 from trio_agents._values.errors import Blocked
+from trio_agents.web._page_tool import pending_in
 
 View: TypeAlias = Callable[[events.Event], object]
 
@@ -35,7 +36,7 @@ _WORK = (
     | events.ToolStarted
     | events.ToolFinished
 )
-_WORD = re.compile(r"\s*\S+|\s+")
+WORD = re.compile(r"\s*\S+|\s+")
 _JSON_MARKS = re.compile(r'\\[nrt]|[][{}:,"]')
 
 
@@ -59,21 +60,27 @@ def redact(event: events.Event) -> dict[str, Any]:
     """``event`` as JSON data, without what should stay on the server.
 
     That is errors, tools' results, stages' inputs, inner stages' outputs, models' names, usage,
-    times, decisions and citations. Of a snapshot only the ``pending`` calls are given, and of an
-    error only the reason of a `~trio_agents.middleware.Blocked`, as ``message``.
+    times and decisions. Of a snapshot only the ``pending`` calls are given, of a citation the
+    ``url`` and ``title``, and of an error only the reason of a
+    `~trio_agents.middleware.Blocked`, as ``message``.
     """
     kind = type(event)
     fields = {"type": kind.__name__} | _pick(event, ("agent", "path", *_PUBLIC.get(kind, ())))
     if isinstance(event, events.Paused):
-        fields["pending"] = [_pick(call, _PUBLIC_OF_PENDING) for call in event.snapshot.pending]
-    if isinstance(event, events.Failed):
-        error = event.error
-        while isinstance(error, ExceptionGroup):  # a guard stops each branch of a race
-            error = error.exceptions[0]
-        if isinstance(error, Blocked):
-            fields["message"] = error.reason
+        fields["pending"] = [_pick(call, _PUBLIC_OF_PENDING) for call in pending_in(event.snapshot)]
+    if isinstance(event, events.RequestFinished) and event.citations:
+        fields["citations"] = [_pick(each, ("url", "title")) for each in event.citations]
+    if isinstance(event, events.Failed) and isinstance(error := first_cause(event.error), Blocked):
+        fields["message"] = error.reason
     data: dict[str, Any] = jsonable(fields, otherwise=lambda value: f"<{type(value).__name__}>")
     return data
+
+
+def first_cause(error: Exception) -> Exception:
+    """What stops one branch of a race, as a guard does, stops them all."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -145,7 +152,7 @@ class PageScreen:
             case events.Partial() if await self._withholds(event):
                 return None
             case events.Paused() if isinstance(shown.get("pending"), list):
-                calls = {call.id: call for call in event.snapshot.pending}
+                calls = {call.id: call for call in pending_in(event.snapshot)}
                 pending = [await self._pending(each, calls) for each in shown["pending"]]
                 return {**shown, "pending": pending}
             # With any other output, the view has seen to it.
@@ -187,7 +194,7 @@ class PageScreen:
     async def _word_by_word(self, event: events.Event, text: str) -> str:
         if await self._hides_all(event):
             return text
-        return "".join([await self._as_token(event, word) for word in _WORD.findall(text)])
+        return "".join([await self._as_token(event, word) for word in WORD.findall(text)])
 
     async def _withholds(self, event: events.Event) -> bool:
         """Whether the view has kept back some of this stage's tokens for what they say."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +15,9 @@ class Adapter(Response):
         super().__init__()
         self.raw_headers = []  # no content-length
         self._app = app
+
+    def as_response(self) -> Self:
+        return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

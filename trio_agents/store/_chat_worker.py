@@ -1,0 +1,120 @@
+"""A chat's serving block, whose runs stop when their user has left."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+
+import trio
+
+from trio_agents._nursery import open_nursery
+from trio_agents._run.channel import Channel
+from trio_agents._run.invocation import Runnable
+from trio_agents._run.start import Options, Start
+from trio_agents.store import _mail, _minutes, _queue
+from trio_agents.store._binding import Binding
+from trio_agents.store._chat_run import ChatRun
+from trio_agents.store._minutes import WATCHED_SECONDS, Step
+from trio_agents.store._nearby import nearby
+from trio_agents.store._queue import Claim, Offer
+from trio_agents.store._stored_run import Order
+from trio_agents.store._watch import Watch
+from trio_agents.store._worker import ServedRun, Worker, submit
+
+POSTED = "post "
+"""Starts the id of a run that a post has submitted."""
+CARRYING_OUT_SECONDS = 30
+"""For how long a call that a page has approved outlasts that page."""
+ANY_SHAPE = b"any"
+
+
+class ChatWorker(Worker):
+    """It takes each run of its queue, and sees afterwards which of its flows fits."""
+
+    def __init__(self, binding: Binding, linger: float | None, limit: int, drain: float) -> None:
+        terms: dict[str, Any] = {"limit": limit, "drain": drain, "queue": binding.queue}
+        super().__init__(binding.database, [], [], binding.defaults, **terms)
+        name = _queue.name_in(binding.queue, binding.label)
+        self._offers = {name: Offer(name, ANY_SHAPE, [ANY_SHAPE])}
+        self._flows = {(name, ANY_SHAPE): binding.flow}
+        self._binding = binding
+        self._linger = linger
+
+    async def submit(self, thread: Binding, input: object, run_id: str, order: Any) -> None:
+        """``order`` is the other fields of an `Order`."""
+        await submit(thread, Order(input, Options(run_id=run_id), **order), self)
+
+    def make_run(self, flow: Runnable, claim: Claim) -> ServedRun:
+        run = _ServedChatRun(self.database, flow, claim, self.options)
+        assert self._binding.teller is not None
+        run.for_chat(self._binding.teller())
+        if claim.run_id.startswith(POSTED) and not claim.was_woken:
+            run.linger = math.inf if self._linger is None else self._linger
+        return run
+
+
+class _ServedChatRun(ServedRun, ChatRun):
+    linger: float | None = None
+    """``None`` unless a post has started it."""
+    _is_followed = True
+
+    async def begin(self, channel: Channel | None) -> Start:
+        self._seen = trio.current_time()
+        self._is_abandoned = trio.Event()
+        start = await super().begin(channel)
+        if self.claim.attempt > 1 and not self.claim.was_woken:  # its page's server may have died
+            await _minutes.note_missed(self._address, True)
+        return start
+
+    async def perform(self, start: Start) -> Any:
+        async with open_nursery() as nursery:
+            nursery.start_soon(self._stop_when_abandoned)
+            try:
+                return await super().perform(start)
+            finally:
+                nursery.cancel_scope.cancel()
+
+    async def _stop_when_abandoned(self) -> None:
+        await self._is_abandoned.wait()
+        await _mail.stop(self._address, self.claim.run_id)
+
+    def hear(self, letters: dict[str, bytes], is_stopped: bool, unwatched: float) -> None:
+        super().hear(letters, is_stopped, unwatched)
+        now, address = trio.current_time(), self._address
+        if unwatched < WATCHED_SECONDS or nearby(self._database).followers[address.id]:
+            self._seen = now
+        elif self.linger is not None and not self._is_draining:
+            patience = 0 if self._mailbox.is_knocked else self.linger
+            if self.teller.is_carrying_out:  # or the approval would be used up for nothing
+                patience = max(patience, CARRYING_OUT_SECONDS)
+            if now >= self._seen + patience:
+                self._is_abandoned.set()
+
+    async def _ending(self, state: str) -> list[Step]:
+        is_requeued = state == "interrupted" or (state == "paused" and self._is_draining)
+        return [] if is_requeued else await super()._ending(state)
+
+    async def _save(self) -> None:
+        # It is the telling task that asks, and a commit waits for that.
+        if self._line is not None:
+            self._line.invocation.run.save_soon()
+
+
+class _Follower(Watch):
+    wants_steps = True
+
+
+@contextlib.asynccontextmanager
+async def follow(binding: Binding, run_id: str) -> AsyncIterator[Watch]:
+    """A block in which to read a run's steps, and then its last event. It counts as watching."""
+    followers = nearby(binding.database).followers
+    followers[binding.id] += 1
+    try:
+        async with _Follower(binding, run_id, wants_log=True).open() as watch:
+            yield watch
+    finally:
+        followers[binding.id] -= 1
+        if not followers[binding.id]:
+            del followers[binding.id]

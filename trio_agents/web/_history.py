@@ -1,0 +1,111 @@
+"""What a page asks of its threads, beside replies. These run on Trio."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+import attrs
+
+from trio_agents.store import _mail, _minutes
+from trio_agents.store._binding import Binding
+from trio_agents.store._chat_worker import POSTED
+from trio_agents.store._minutes import Exchange, Standing
+from trio_agents.store._status import find, status_of
+from trio_agents.web._encoder import Encoder
+from trio_agents.web._posts import ChatPost, new_id
+from trio_agents.web._steps import Json, Speller
+from trio_agents.web._teller import closing
+
+PAGE = 50
+
+
+async def read_turns(
+    thread: Binding, before: str | None, count: int, notes: bool = False
+) -> list[Exchange]:
+    """Each has its steps to their end, unless it is under way.
+
+    If it ``notes`` that the page is given half a reply, or a call for it to run, the next
+    `Chat.watch` gives the whole, even if that has ended by then.
+    """
+    to = thread.address
+    # Both before and after, as a run may end or begin meanwhile.
+    was = await _minutes.standing_of(to)
+    turns = await thread.exchanges(before, count)
+    now = await _minutes.standing_of(to)
+    is_missed = is_busy = was.is_busy or now.is_busy
+    for turn in turns:
+        if turn.question is None:
+            assert thread.teller is not None
+            await thread.teller().recall(turn)
+        encoder = Encoder(turn.steps)
+        is_last, outline = before is None and turn is turns[-1], encoder.outline
+        is_stopped = is_last and now.state == "stopped"
+        # No holder was there to say that it had died, or was stopped while it waited.
+        if not (is_last and is_busy) and (
+            outline.ending is None or (is_stopped and outline.waiting)
+        ):
+            turn.steps += closing(encoder, is_stopped)
+        is_missed |= is_last and any(call.is_the_pages for call in outline.waiting)
+    if notes and before is None and is_missed != now.is_missed:
+        await _minutes.note_missed(to, is_missed)
+    return [turn for turn in turns if turn.question]
+
+
+def messages_in(turns: Sequence[Exchange], protocol: type[Speller]) -> list[Json]:
+    messages = []
+    for turn in turns:
+        speller = protocol(ChatPost("", (), ""), is_for_history=True)
+        messages.append(protocol.question(turn.id, turn.question))
+        messages += protocol.fold([*speller.begin(turn.steps), *speller.finish()])
+    return messages
+
+
+async def list_threads(last: Binding, before: object, limit: int) -> list[Json]:
+    """``last`` is the thread that ``before`` names, or else any of that user's."""
+    database, place = last.database, None
+    if before:
+        place = await status_of(database, last.key)
+        if place is None:
+            return []
+        if isinstance(before, Mapping) and "updated" in before:  # it may have moved up since
+            place = attrs.evolve(place, updated=datetime.fromisoformat(before["updated"]))
+    prefix = json.dumps([*json.loads(last.key)[:2], ""], ensure_ascii=False).removesuffix('"]')
+    return [
+        {
+            "id": json.loads(status.key)[2],
+            "title": status.title,
+            "state": status.state,
+            "updated": status.updated.isoformat(),
+        }
+        for status in await find(database, last.defaults.owner, None, place, limit, prefix)
+    ]
+
+
+def run_id_for(reply_id: str, stamp: str | None) -> str:
+    """It tells a copy of a post, and a stop button, which run is theirs."""
+    return POSTED + json.dumps([reply_id, stamp, new_id()])
+
+
+def parts_of(run_id: str | None) -> Sequence[str | None]:
+    """The id of its reply, and the stamp of its post."""
+    if run_id is None or not run_id.startswith(POSTED):
+        return None, None
+    parts: list[str | None] = json.loads(run_id.removeprefix(POSTED))
+    return parts[:2]
+
+
+async def is_newest(thread: Binding, standing: Standing, reply_id: str) -> bool:
+    posted, _ = parts_of(standing.run_id)
+    if posted is not None or reply_id == standing.run_id:
+        return reply_id in (posted, standing.run_id)
+    return any(turn.steps[0][1] == reply_id for turn in await read_turns(thread, None, 1))
+
+
+async def stop(thread: Binding, reply_id: str | None) -> None:
+    standing = await _minutes.standing_of(thread.address)
+    if reply_id is None:
+        await _mail.stop(thread.address, None)
+    elif await is_newest(thread, standing, reply_id):
+        await _mail.stop(thread.address, standing.run_id)
