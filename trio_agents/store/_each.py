@@ -11,17 +11,16 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, TypeVar, Unpack
 
 from trio_agents._format.values import digest
-from trio_agents._run.context import current_invocation
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.result import Result
 from trio_agents._run.start import Options
 from trio_agents._stages.each import Each, EachOptions, Item
 from trio_agents._values.callbacks import call, check_callable
-from trio_agents._values.errors import CompositionError, ContinuationError
+from trio_agents._values.errors import ContinuationError
 from trio_agents.store._contents import ITEM, RESULT, Digest, KeyContents
 from trio_agents.store._database import DatabaseFault
 from trio_agents.store._lease import Busy
-from trio_agents.store._stored_run import Order, StoredRun
+from trio_agents.store._stored_run import Order, StoredRun, check_is_outermost
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -42,11 +41,7 @@ class StoredEach(Each[In, Out]):
         """``bind`` gives the `Binding` for a key."""
         super().__init__(flow, items, limit, **options)
         check_callable("each(key=)", key, takes=["item"])
-        if (host := current_invocation()) is not None:
-            raise CompositionError(
-                f"store.each() was called inside {host.stage.name!r}, but a stored run cannot be "
-                "part of another. Use flow.each() there."
-            )
+        check_is_outermost("store.each() was called", "Use flow.each() there.")
         self._key = key
         self._bind = bind
 

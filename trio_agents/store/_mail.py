@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -44,6 +45,7 @@ from trio_agents.store._tables import (
 )
 
 POLL_SECONDS = 0.375
+_LAST = 10**18 - 1  # no post has a higher number
 _PUT = f"INSERT INTO {ROWS.name} (key_id, name, data) VALUES (:id, :name, :data)"
 
 
@@ -93,6 +95,10 @@ class Address:
             here.mail_bell.set()
 
 
+def _letter_row(number: int) -> str:
+    return f"{LETTER}{number:018}"
+
+
 def _at_work(key: Any) -> int | None:
     """The submitted run that the key's holder is performing, if any."""
     if not key.is_held:
@@ -116,7 +122,7 @@ async def send(to: Address, letter: Letter) -> None:
             raise trio.ClosedResourceError(
                 f"No run under the key {to.key!r:.80} is left to hear this. Give it as an input."
             )
-        to.ask(connection, _PUT, name=f"{LETTER}{key.mail:018}", data=data)
+        to.ask(connection, _PUT, name=_letter_row(key.mail), data=data)
         to.database.ask(connection, _PUT, id=shelf, name=mark, data=b"{}")
 
     await to.database.transact(work)
@@ -187,7 +193,7 @@ async def stop(to: Address, run_id: str | None) -> None:
 
     def mark(connection: sa.Connection) -> str | None:
         key = to.lock(connection)
-        low, high = 0, 1 << 62
+        low, high = 0, _LAST
         if run_id is not None:
             found = to.ask(connection, known, run_id=id_of(run_id))
             if not found:
@@ -227,41 +233,33 @@ async def stop(to: Address, run_id: str | None) -> None:
 class Mailbox:
     """What is posted to a key, as the run that holds it takes it."""
 
-    def __init__(self, token: str, hear: Callable[[dict[str, bytes], bool, float], None]) -> None:
-        """``hear`` is given the letters, whether to stop, and for how long nobody has watched."""
+    def __init__(self, token: str) -> None:
         self.token = token
-        self.hear = hear
-        self.context = contextvars.Context()
-        """Its run's, in which it hears, whichever run has polled."""
         self.mail = 0
         """The key's, as of the letters that have been fetched."""
-        self.is_knocked = False
-        """See `_minutes.knock`."""
+        self._letters: dict[str, bytes] = {}
         self._taken: set[str] = set()
-        self._early: dict[str, bytes] = {}
 
-    def take(self, letters: dict[str, bytes], rows: Rows) -> list[Letter]:
-        """Those that are new, in order. They go from ``rows``, so put them in the journal now."""
-        names = sorted(letters.keys() - self._taken - self._early.keys())
+    def add(self, letters: dict[str, bytes]) -> None:
+        self._letters |= {name: data for name, data in letters.items() if name not in self._taken}
+
+    def take(self, rows: Rows, before: int = _LAST) -> list[Letter]:
+        """The letters that came before that post. They go from ``rows``, so journal them now."""
+        names = sorted(name for name in self._letters if name < _letter_row(before))
         self._taken.update(names)
         for name in names:
             rows.drop(name)
             rows.writes[name] = None  # it may have come since the rows were read
-        return [read_value(letters[name], Letter) for name in names]
+        return [read_value(self._letters.pop(name), Letter) for name in names]
 
-    def set_aside(self, letters: dict[str, bytes], before: int | None) -> None:
-        """Keep those that were sent before a new input, which has that number, for `take_early`."""
-        last = LETTER + ("9" * 18 if before is None else f"{before:018}")
-        self._early = {name: data for name, data in letters.items() if name < last}
-
-    def take_early(self, rows: Rows) -> tuple[UserMessage, ...]:
-        early, self._early = self._early, {}
-        return tuple(letter.message for letter in self.take(early, rows))
-
-    async def listen(self, database: Database, id: bytes) -> NoReturn:
+    async def listen(
+        self, database: Database, id: bytes, hear: Callable[[dict[str, bytes], bool, float], None]
+    ) -> NoReturn:
+        """``hear`` is given the letters, whether to stop, and for how long nobody has watched."""
+        # In this run's context, whichever run has polled.
+        self.hear = functools.partial(contextvars.copy_context().run, hear)
         here = nearby(database)
         here.mailboxes[id] = self
-        self.context = contextvars.copy_context()
         try:
             async with here.turn_to_poll:
                 while True:
@@ -292,4 +290,4 @@ async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
         mailbox = mailboxes[bytes(id)]
         mailbox.mail, mailbox.is_knocked = mail, stop == f"?{mailbox.token}"
         unwatched = math.inf if unwatched is None else unwatched
-        mailbox.context.run(mailbox.hear, letters[bytes(id)], stop == mailbox.token, unwatched)
+        mailbox.hear(letters[bytes(id)], stop == mailbox.token, unwatched)

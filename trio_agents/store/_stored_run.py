@@ -88,6 +88,13 @@ class Order:
         return self.input is not None or self.options.continuation is not None
 
 
+def check_is_outermost(what: str, fix: str) -> None:
+    if (host := current_invocation()) is not None:
+        raise CompositionError(
+            f"{what} inside {host.stage.name!r}, but a stored run cannot be part of another. {fix}"
+        )
+
+
 class StoredRun(Producer):
     """Call `begin`, and `perform` what that gives; or else `give_up`.
 
@@ -112,8 +119,7 @@ class StoredRun(Producer):
         self._found = Found(None, None, {})  # without its rows
         self._number: int | None = None  # if it is a submitted run
         self._last: Completed | Failed | None = None
-        self._mailbox = Mailbox(self._lease.token, self.hear)
-        self._letters: dict[str, bytes] = {}  # fetched, and not yet heard
+        self._mailbox = Mailbox(self._lease.token)
         self._stopping = trio.CancelScope()
         self._lingering: set[str] = set()
         self._summary: Summary | None = None  # the last that was committed
@@ -136,11 +142,12 @@ class StoredRun(Producer):
             input, options = await self._take()
             start = Start(self.flow, input, options, channel, partial=self.partial, store=self)
             self.start = start
+            if isinstance(input, Snapshot) and self._number is not None:
+                self._lingering = {pending_slot(call.id) for call in input.pending}
             if start.invocation.slot is not None and self.earlier is None:
                 start.invocation.slot.takes_messages = True
                 for message in self._waiting.sent if self._waiting else ():
                     start.invocation.slot.send(message, interrupt=False)
-                self._letters = self._contents.rows.raw(LETTER)
                 if self._decided is None:
                     self._hear_letters()
             return start
@@ -169,18 +176,17 @@ class StoredRun(Producer):
 
     def hear(self, letters: dict[str, bytes], is_stopped: bool, unwatched: float) -> None:
         """See `Mailbox`. A letter that comes too late stays where it is, for the key's next run."""
-        self._letters |= letters
+        self._mailbox.add(letters)
         if is_stopped:
             self._stopping.cancel()
-        elif letters and self._line is self.start and self.flow.converses:
+        elif letters and self._line is self.start:
             invocation = self.started().invocation
             if not (invocation.run.ending or invocation.has_closed or self._is_turned_away):
                 self._hear_letters()
 
     def _hear_letters(self) -> None:
         """Not while a run is held back: if that fails, the input and what was sent to it go."""
-        letters, self._letters = self._letters, {}
-        for letter in self._mailbox.take(letters, self._contents.rows):
+        for letter in self._mailbox.take(self._contents.rows) if self.flow.converses else ():
             self.deliver(letter.message, letter.interrupt)
 
     async def _take(self) -> tuple[object, Options]:
@@ -199,6 +205,7 @@ class StoredRun(Producer):
         if not is_new:
             self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)
+        self._mailbox.add(self._contents.rows.raw(LETTER))
         self._turns = Turns(self._contents)
         await self._prepare()
         off_the_loop = functools.partial(self._database.off_the_loop, size=self._contents.size)
@@ -220,8 +227,6 @@ class StoredRun(Producer):
             if stamp is not None:
                 self._turns.note(stamp)
         if snapshot is not None:
-            if self._number is not None:
-                self._lingering = {pending_slot(call.id) for call in contents_of(snapshot).pending}
             return snapshot, options
         if not self._contents.rows.names(RESULT):
             raise ContinuationError(
@@ -254,8 +259,7 @@ class StoredRun(Producer):
                 if (left := self._contents.snapshot_with_tasks()) is not None:
                     await self._resume_held_back(left, start, winds_up=True)
                 start.go_on_from(self._replace_run())
-                if self.flow.converses:
-                    self._hear_letters()
+                self._hear_letters()
             try:
                 output = await self._perform_renewing(start)
             except BaseException as error:
@@ -283,7 +287,7 @@ class StoredRun(Producer):
             await self.give_up()
 
     async def append(self, changes: Changes) -> None:
-        """See `trio_agents._run.saving.Store`."""
+        """See `trio_agents._run.saving.Saver`."""
         if self._is_turned_away or (not self._lease.is_held and self._left_as is None):
             return
         self._is_in_step = False
@@ -393,12 +397,7 @@ class StoredRun(Producer):
     def _check(self) -> None:
         check_is_on_trio(self.flow)
         check_has_place_for(self.flow, self._order.options.continuation)
-        host = current_invocation()
-        if host is not None:
-            raise CompositionError(
-                f"The key {self._key!r:.80} was run inside {host.stage.name!r}, but a stored run "
-                "cannot be part of another. Bind the outermost flow only."
-            )
+        check_is_outermost(f"The key {self._key!r:.80} was run", "Bind the outermost flow only.")
         if self._order.restart and not self._order.is_new:
             raise CompositionError("restart=True starts a new run, so it needs an input.")
         if isinstance(self._order.input, Snapshot):
@@ -490,7 +489,6 @@ class StoredRun(Producer):
         if snapshot is not None and not is_resumed and self._is_repeat_of(snapshot):
             return snapshot, attrs.evolve(self.options, continuation=None)
         contents.check_owns_no_jobs(self._key)
-        self._mailbox.set_aside(contents.rows.raw(LETTER), before=self._number)
         if self._found.state == "stopped":
             snapshot = None  # it was abandoned on purpose, and its decisions with it
         is_chat = order.turn is not None  # whose user has no `restart`, and so is never refused
@@ -561,7 +559,8 @@ class StoredRun(Producer):
             conversation = conversation or earlier
         elif conversation is None:
             conversation = contents.conversation()
-        if unheard := self._overtaken + self._mailbox.take_early(contents.rows):
+        early = self._mailbox.take(contents.rows, before=self._number or self._found.mail + 1)
+        if unheard := self._overtaken + tuple(letter.message for letter in early):
             conversation = conversation or EMPTY
             conversation = attrs.evolve(conversation, unheard=conversation.unheard + unheard)
         contents.count_the_last_run()
@@ -587,7 +586,7 @@ class StoredRun(Producer):
         self._stopping = trio.CancelScope()
         async with open_nursery() as nursery:
             nursery.start_soon(renew)
-            nursery.start_soon(self._mailbox.listen, self._database, id_of(self._key))
+            nursery.start_soon(self._mailbox.listen, self._database, id_of(self._key), self.hear)
             token = RUNNING_UNDER.set((self._database, id_of(self._key)))
             try:
                 with self._stopping:

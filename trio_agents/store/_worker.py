@@ -21,7 +21,6 @@ from trio_agents._format.snapshot import contents_of
 from trio_agents._format.values import restore
 from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
-from trio_agents._run.context import current_invocation
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.start import Options, Start
 from trio_agents._values import checks
@@ -36,7 +35,7 @@ from trio_agents.store._mail import POLL_SECONDS
 from trio_agents.store._nearby import QUEUE, nearby, wait
 from trio_agents.store._queue import CLAIMED_AT_ONCE, MAX_DEATHS, Claim, Claimer, Offer, Submission
 from trio_agents.store._rows import Writes, reading
-from trio_agents.store._stored_run import Order, StoredRun
+from trio_agents.store._stored_run import Order, StoredRun, check_is_outermost
 from trio_agents.store._tables import id_of, read_value, write_value
 from trio_agents.store._turns import Stamp
 from trio_agents.store._writer import RunEnd
@@ -125,11 +124,7 @@ class Worker:
     async def open(self, *, takes_work: bool = True) -> AsyncIterator[None]:
         """Unless it ``takes_work``, it performs only what `submit` and `claim` start in it."""
         checks.on_trio("serve()", "`async with aio.enter(store.serve(flow))`")
-        if (host := current_invocation()) is not None:
-            raise CompositionError(
-                f"serve() was called inside {host.stage.name!r}, but a stored run cannot be part "
-                "of another. Serve from outside any run."
-            )
+        check_is_outermost("serve() was called", "Serve from outside any run.")
         async with self.database.kept_open(), open_nursery() as self._nursery:
             await self._sweep()  # so a database that cannot be used says so here
             self._has_opened = True
