@@ -134,6 +134,10 @@ class Agent(Stage[In, Out]):
     An invalid answer or call goes back to the model with the reason. Wherever the agent is
     cancelled or fails, its continuation can be sent again.
 
+    Providers want an answer to be an object, so any other type is asked for as ``{"value": ...}``.
+    Where the classes of a union could be mistaken for each other, the model names one in a
+    ``"_type"`` field. A code fence around the JSON is ignored.
+
     :param model: A `~trio_agents.models.Model`, or a string such as ``"ollama:qwen3"``.
     :param description: What it is for. A team, `Stage.as_tool` and remote clients are told this.
     :param instructions: Text, or a function or stage that makes it from the input. A function may

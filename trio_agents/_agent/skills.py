@@ -58,6 +58,10 @@ class Skill:
 
         No script in it is run, and no link is followed out of it. This needs the ``skills`` extra.
 
+        Without a ``name``, the folder's is used. A value without quotes is taken as it stands, a
+        colon or a ``#`` included. Hidden files, ``node_modules``, ``__pycache__`` and links to
+        folders are left out.
+
         :param folder: The folder, or its ``SKILL.md``. If its author has kept the skill from the
             model, as with ``disable-model-invocation: true``, it is `hidden`.
         :raises CompositionError: For broken front matter, with the file and the line.

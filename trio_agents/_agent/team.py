@@ -79,6 +79,11 @@ def team(  # type: ignore[misc]
     A member that runs its own loop to the end, such as a coding agent, can receive the conversation
     but not hand it on.
 
+    Of two hand-offs in one turn, the first counts. The sender finishes as ``"completed"``, with the
+    text of its last reply, or ``None`` if its output is typed, and its ``validate`` is not called.
+    The receiver's instructions and ``stage`` hooks are given the run's input, but that is already
+    in the conversation: to change what its model sees, use a ``request`` hook.
+
     :param routes: For a member's name, the only members that it may hand to.
     :param max_handoffs: One more than this in a run raises `BudgetExceeded`.
     :raises CompositionError: For two members of one name, a route to nobody, and the like.

@@ -53,7 +53,11 @@ def _shown(value: object) -> object:
 
 @attrs.frozen
 class StageStarted(_Event):
-    """A stage has been invoked."""
+    """A stage has been invoked.
+
+    A stage is inner if its output is not the flow's: a step before the last, a loop's round, a
+    voter, a forum's member, or a stage that a tool, a hook or a function calls.
+    """
 
     input: Any = attrs.field(default=None, kw_only=True, hash=False, repr=False, metadata=_LOCAL)
     is_inner: bool = attrs.field(default=False, kw_only=True, metadata=_LOCAL)
@@ -110,7 +114,11 @@ class Token(_Event):
 
 @attrs.frozen
 class Partial(_Event):
-    """A typed answer so far. Only a session with ``partial=True`` has these."""
+    """A typed answer so far. Only a session with ``partial=True`` has these.
+
+    Once an answer is over 1 KB, one comes each time that it has grown by a 32nd, which keeps the
+    cost in proportion to its length.
+    """
 
     value: Any = attrs.field(hash=False)
     """JSON data that has not been checked. Its last string or number may be unfinished."""

@@ -118,6 +118,11 @@ class Snapshot:
         """Read what `to_jsonable` gave, importing and running nothing that it names.
 
         Raises `ContinuationError` for damaged data and for an unknown version.
+
+        A stored class name is only looked up among those that the flow declares. A caught exception
+        comes back as its own class if that is already loaded, and otherwise as the nearest base
+        that is, with its arguments and those attributes that can be stored; its ``__init__`` is not
+        run. If it cannot be made that way, its stage runs again.
         """
         return Snapshot(document.read(data))
 

@@ -137,6 +137,11 @@ class Context:
         The pause cancels it, and its stage or tool runs again on resuming. So put it before any
         effect. A thread cannot be cancelled, and is waited for all the same.
 
+        Some waits need no such block: one for a ``trio.Lock`` or a ``CapacityLimiter`` that only
+        parked stages of this run hold; one for a ``trio.Semaphore``, in a function that a parked
+        stage was also called from; and one for a free thread or a ``RequestLimit``, unless a
+        running function or tool would be cancelled with it.
+
         :param only_if_asked: The wait will end by itself, so only `Session.pause` cuts it short.
         :param holders: For a wait for something shared, the tasks that have it at any moment. A
             function or a tool above is then not cancelled for it, unless one of them has parked.

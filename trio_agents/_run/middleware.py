@@ -39,7 +39,11 @@ class Middleware:
     async def stage(
         self, ctx: Context, input: object, proceed: Callable[[object], Awaitable[object]]
     ) -> object:
-        """Around each invocation of a stage, combinators included."""
+        """Around each invocation of a stage, combinators included.
+
+        Proceeding again after a failure, with the same input, goes on as ``retry`` would. In any
+        other case it is a new invocation.
+        """
         return await proceed(input)
 
     async def message(
@@ -60,6 +64,9 @@ class Middleware:
         """Around each attempt at a model request.
 
         A model or a continuation that is swapped in, and answers, holds until the agent finishes.
+
+        A snapshot holds no model, so a resumed agent starts with its own again, and a portable copy
+        of the conversation.
         """
         return await proceed(request)
 

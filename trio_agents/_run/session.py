@@ -341,6 +341,10 @@ class Session(Generic[Out]):
         finished, or the run ends first, the message stands unanswered in the continuation or the
         snapshot.
 
+        An agent that has not started yet gets the message after its input. Every branch of a race,
+        and every later round of a loop, gets it too. In a snapshot it waits behind any call that is
+        pending.
+
         :param message: Anything that an agent takes as an input.
         :param interrupt: First cancel that agent's request or tools. What had arrived is kept.
         :raises CompositionError: If the flow has no conversation.

@@ -69,6 +69,10 @@ class Stage(Generic[In, Out]):
 
         Called inside a stage or a tool, it joins the enclosing run.
 
+        It joins only while the enclosing invocation is open. A call from a task that outlives the
+        invocation is cancelled with it and raises ``AgentError``, and a later one starts a new run.
+        A nested session joins too, but its events go to its own reader alone.
+
         :param input: The input, or a `Snapshot` to resume. With a continuation it may be left
             out, to carry on from there.
         :param continuation: An earlier conversation, for the agent that holds this flow's.
@@ -109,6 +113,10 @@ class Stage(Generic[In, Out]):
         Each has ``input``, ``output``, ``error`` and ``usage``. One item's failure or pause is its
         ``error``, and the rest go on. Leaving the block cancels those in flight, waits for them,
         and closes a generator.
+
+        Inside a stage the items join that run, which keeps their outputs. When the budget is
+        overrun, those in flight get a minute to end. Batch jobs are refused with ``wait=False``,
+        and under ``Store.each``, since each item would need its own.
 
         :param limit: How many items may be running or unread. ``None`` is no limit.
         :param options: The ``middleware``, ``approver`` and ``owner`` of `run`, and a ``budget``
@@ -197,6 +205,9 @@ class Stage(Generic[In, Out]):
         a provider's ``retry_after``; if that is over a minute, and over ``delay``, it gives up.
 
         A retryable `ProviderError` that follows a finished request starts the count again.
+
+        After such an error an agent goes on with what is left of its own budget. After any other
+        that budget starts afresh, at most ``attempts - 1`` times, so bound them all with the run's.
         """
         checks.whole_number("retry(attempts)", attempts, least=1)
         checks.seconds("retry(delay=)", delay)
@@ -240,6 +251,10 @@ class Stage(Generic[In, Out]):
         """This stage as a tool. Its events, usage and failures are those of the calling run.
 
         The parameters are the fields of its input type, or else one called ``input``.
+
+        A background task fails as any tool does, and one that is cancelled too late gives its
+        result. A ``wait_for_task`` that the agent calls itself is not counted. An agent that waits
+        hears a sent message at once, and its tasks go on.
 
         :param background: A call is answered at once, and the stage runs while the agent goes on.
             Its output comes later, as a result of the tool ``wait_for_task``. An agent that has

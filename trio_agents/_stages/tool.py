@@ -104,7 +104,14 @@ class Callee:
 
 @attrs.frozen(eq=False, repr=False)
 class Tool:
-    """Something that a model can call. Make one with `tool` or `Stage.as_tool`."""
+    """Something that a model can call. Make one with `tool` or `Stage.as_tool`.
+
+    In a result, as in an agent's input, a nested ``File`` becomes a label such as
+    ``[attached file 1: door.png]``, and follows the JSON. A table becomes a list of rows, with a
+    pandas index unless that only counts them. A ``timedelta``, ``Fraction``, ``complex``, IP
+    address or time zone becomes its ``str``, and a ``SimpleNamespace`` or a ``sqlite3.Row`` an
+    object. An ``init=False`` field with a leading underscore is left out.
+    """
 
     _callee: Callee
 
@@ -164,6 +171,9 @@ def tool(
     The schema comes from the annotations and the descriptions from the docstring. A parameter of
     the type `Context` is filled in, not shown to the model. A sync function runs in a thread,
     which cancellation waits for. Given a `Tool`, this returns a changed copy.
+
+    A default is shown unless JSON cannot hold it, it is longer than 2,000 bytes, it holds a secret,
+    or it comes from a factory other than a container such as ``list``.
 
     :param needs_approval: ``True``, or a predicate on the converted arguments. It takes those that
         it needs by name, or all of them as one dict called ``arguments``.

@@ -33,6 +33,11 @@ class Budget:
     Requests and tool calls are reserved before they start, so those limits are exact under
     concurrency. Tokens and cost are known only afterwards, and can overshoot by the requests in
     flight.
+
+    A request that was cut, or that the provider did not count, is charged at an estimate, which
+    ``Usage`` does not show. When a budget runs out, the requests that it has granted finish first,
+    and their replies are kept. If it was the limit on tool calls, the granted calls get up to a
+    minute too.
     """
 
     requests: int | None = attrs.field(default=None, validator=_limit)

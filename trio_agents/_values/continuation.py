@@ -28,6 +28,9 @@ class Continuation:
     """Where a conversation stands. Give it to a flow's ``run`` or ``session`` to go on.
 
     Every tool call in it has its result, or the constructor raises `ContinuationError`.
+
+    Some protocols insist on a message where the conversation has none. The request then gets a
+    filler, ``Continue.`` from the user or ``(empty)``, which is not stored.
     """
 
     messages: tuple[Message, ...] = attrs.field(default=(), converter=tuple[Message, ...])
@@ -74,6 +77,11 @@ class Continuation:
 
         Content is a string or a list of parts, and tool calls are in OpenAI's or Anthropic's
         shape. Other keys are ignored. What is ambiguous raises `ContinuationError`.
+
+        A role is ``system`` or ``developer``; ``user`` or ``human``; ``assistant``, ``ai`` or
+        ``model``; ``tool`` or ``function``. Parts may be text, images, files, ``tool_use`` and
+        ``tool_result``. The keys ``tool_calls``, ``function_call`` and ``tool_call_id`` are read
+        too, with arguments as JSON text or a dict.
         """
         from trio_agents._values.history import read_history
 

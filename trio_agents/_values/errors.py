@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 class AgentError(Exception):
-    """The base of the library's errors."""
+    """The base of the library's errors.
+
+    An error may come from another agent than the one that holds the conversation. It then has that
+    agent's continuation, unless the flow was given one.
+    """
 
     stage: str | None = None
     """The name of the stage that failed, which the message starts with."""

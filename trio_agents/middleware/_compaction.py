@@ -52,6 +52,10 @@ class Compaction(Middleware):
     Calls stay with their results. System messages, the run's input and every message that was sent
     during it are kept. The shorter history is what the agent's continuation then holds.
 
+    The results of one turn share half of the limit. The latest 1,000 cleared results are kept, up
+    to 64 million characters, across a pause or a crash. Earlier messages that got no answer are
+    kept too, in up to half of the room.
+
     :param max_tokens: The history's limit, estimated at four characters a token. With ``None``,
         it is shortened only on `ContextOverflow`.
     :param summary: A model, or a stage from text to text, that summarises the messages that go.

@@ -31,6 +31,9 @@ class Guard(Middleware):
     text to take its place, or raises `Blocked`. A stage that it calls spends from the run's
     budget, but is not guarded, and gives no events.
 
+    If the flow gives its input only to agents, snapshots and the store hold it as it was passed by
+    the ``input`` check.
+
     :param input: Sees each user message, sent ones too, and each text file in one. A message that
         it blocks never enters the conversation. It also sees each string in an answer to
         `Context.ask`. If it blocks one, the run ends, and the question can be answered again.

@@ -52,6 +52,9 @@ class RequestLimit(Middleware):
     A provider's ``Retry-After`` holds back every request to that model, for up to an hour. While
     more is left of it than the model's ``max_retry_after``, they fail without being sent.
 
+    Tokens are counted as the provider does: at OpenAI no fewer than ``max_tokens``, and at
+    Anthropic without cache reads.
+
     :param per_second: Starts are spaced evenly.
     :param tokens_per_minute: Input and output together. A request reserves an estimate, and
         settles on what it used. One that is larger than the whole quota goes alone.

@@ -55,6 +55,12 @@ class Bound(Generic[In, Out]):
 
         A run that fails or is cancelled is left unfinished, and its key is free.
 
+        When a conversation goes on with another input, the model gets the result of each background
+        task that had finished, and is told that the others were cancelled. The new run starts with
+        an empty ``ctx.state``. If a decided call fails or is invalid, that error is raised, and the
+        new input is not taken; after a crash meanwhile, ``run()`` goes on with both. An input that
+        a ``Guard`` blocks leaves the key as it was, with its pending calls.
+
         :param input: With none, or with its own input again, a paused or unfinished run is
             resumed. With none and no such run, the last result is given again. Another input
             abandons that run, once the calls that were decided have been carried out.
@@ -162,6 +168,8 @@ class Bound(Generic[In, Out]):
         """Let a pending call run. See `Snapshot.approve`.
 
         Any decision sets a submitted run going again. Another run waits for the next `run`.
+
+        If the run finds the arguments invalid, the call is pending again.
         """
         await self._decide(call_id, lambda snapshot: snapshot.approve(call_id, arguments))
 

@@ -63,7 +63,12 @@ class Stopped(AgentError):
 
 
 class LeaseLost(AgentError):
-    """This run's key was taken over or erased, so the run has stopped writing."""
+    """This run's key was taken over or erased, so the run has stopped writing.
+
+    No ``retry`` or ``catch`` absorbs it. The lease is checked before each request, tool and
+    function. One that had just passed that check may still start, with the same
+    ``ctx.idempotency_key`` that the new holder uses.
+    """
 
     is_taken_over = True  # so clean-up leaves the run's batch jobs to the new holder
 

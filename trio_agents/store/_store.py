@@ -57,6 +57,11 @@ class Store:
     The tables are made on first use. A database that still fails after 30 seconds raises
     `DatabaseFault`, and loses nothing that was committed.
 
+    Runs that go on at once share a commit, and a row that is locked fails only its own key. Under
+    one key a history or a large value is written once, however many steps hold it. Cancellation
+    waits until what has finished is saved. SQLite has one writer at a time, so a process that is
+    suspended in the middle of a commit holds up all others.
+
     :param database: The path of an SQLite file, an SQLAlchemy URL, or an ``Engine``.
     :param lease: For how many seconds a key stays taken after its run's process has died.
     """
@@ -207,6 +212,8 @@ class Store:
     async def spent(self, owner: str | int | UUID, *, since: datetime | None = None) -> Usage:
         """What quotas have counted for ``owner``: ever, or from a moment on.
 
+        A reply that was cut short is estimated, as is one that waits in a batch job.
+
         :param since: If it is over 62 days ago, all of its UTC day may count.
         """
         checks.instance("spent()", owner, str | int | UUID, "an owner")
@@ -215,6 +222,10 @@ class Store:
 
     def memory(self, namespace: Namespace | None = None) -> list[Tool]:
         """The tools ``remember``, ``recall`` and ``forget``, for a model to keep notes with.
+
+        The same text is saved once. ``recall`` matches whole words in any order, whatever their
+        case and accents, and gives the notes that have all of them or else the rarest. In scripts
+        with no spaces each character is a word. An empty query gives the latest notes.
 
         :param namespace: Whose notes they are: a string, or a function with no arguments that
             gives one at each call. By default it is the run's owner, and a run with none is
