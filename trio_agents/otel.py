@@ -38,6 +38,8 @@ class Tracing(Middleware):
 
     Cancellation and pausing end a span without an error.
 
+    In a team, each member has a span under the team's for each time that it holds the conversation.
+
     :param tracer_provider: By default, the global one.
     :param content: Also record instructions, messages, tools' arguments and results, and errors'
         messages and tracebacks, any of which may hold what users wrote.

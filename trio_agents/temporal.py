@@ -74,6 +74,9 @@ def activity(
     goes on from there, so only what had not finished runs again, with the same
     `Context.idempotency_key`. Cancelling the activity cancels the run, and waits for it to end.
 
+    Temporal's worker fails an oversized heartbeat in a way that is retried, which would repeat the
+    same work for ever: hence ``max_payload``.
+
     :param store: Keeps the journal, in place of the heartbeats. A request then has a ``key``, and
         no ``snapshot``, and the run can be watched, sent to and stopped under that key.
     :param name: The activity's type. By default it is the flow's name, as in `Stage.as_tool`.

@@ -54,6 +54,10 @@ class Limits:
     """How long a model waits for its server, and how much it takes from it.
 
     Time spent waiting for a slow reader counts against no timeout. ``math.inf`` turns one off.
+
+    A response's headers may take 100 KiB. One that repeats its ``Content-Length`` is refused,
+    except with ``http_client=``, whose transport must honour httpx2's read timeout. Gemini spreads
+    a very long reply over several responses: up to 32 are joined, and count as one request.
     """
 
     connect_timeout: float = 15.0

@@ -81,6 +81,12 @@ class Prices(Middleware):
     a provider or a CLI reports is used as it is. A request that cannot be priced is counted in
     `Usage.unpriced_requests`, and under ``Budget(cost=)`` it is an error.
 
+    A gateway is priced as the vendor behind it, unless its model has a ``provider`` of its own. A
+    model that forwards to another, or whose name has no price, is priced as the one that answered.
+    In a batch, a request reserves a token for every 3 bytes of text, with no caching, and
+    ``max_tokens`` for the reply. Without that it reserves 128,000 until some replies have come, and
+    then twice the longest of them.
+
     :param overrides: Prices by a model's name or ``"provider:name"``, in dollars for a million
         tokens: ``{"my-model": {"input_mtok": 0.2, "output_mtok": 0.8}}``. In a batch they halve.
     """
@@ -116,6 +122,12 @@ async def open_sources(
     inline where there are no uploads. A path is read only as it is uploaded. However the block
     ends, its uploads and caches are deleted, except those that a paused run's batch job reads.
     That is shielded and bounded, and what it cannot delete is logged.
+
+    An upload belongs to the block, and goes on if the agent that began it is cancelled. Every call
+    goes to the model's ``base_url``, even where a reply names another address. A block holds at
+    most 16 of Gemini's caches; further agents, and one whose cache is refused, do without. On
+    leaving, it waits up to 2 seconds for a create that is in flight, and then looks for the thing
+    by a tag in its name.
 
     :param cache: Have the provider cache the files, and send the first request ahead of the rest.
     :param ttl: The seconds after which an upload or a cache expires by itself, as nearly as the
@@ -154,6 +166,10 @@ async def open_batch(
     However the block ends, it asks the provider to cancel the jobs that have not, and deletes
     their files. It spares those that a snapshot owns. That is shielded and bounded, and what it
     cannot remove is logged. A model that has no batch API is a `CompositionError`.
+
+    A job is given up once its provider could not be reached at 30 polls in a row. Requests that
+    find the account's queue full wait for the block's own jobs to end, and at OpenAI up to a day
+    for other programs' too.
 
     :param wait: If false, a run pauses once its requests are submitted, and its snapshot owns the
         jobs. Resuming it collects them, or pauses again.

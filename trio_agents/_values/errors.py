@@ -57,6 +57,9 @@ class ProviderError(AgentError):
 
     ``status`` is the HTTP status, if there was one. ``retryable`` says whether the same request
     could succeed later, and ``retry_after`` how many seconds the provider asked us to wait.
+
+    Groq, Gemini and Ollama check a tool call themselves, and send an error if it is bad. An agent
+    treats that as any other bad call: it tells the model, which tries again.
     """
 
     request_id: str | None = None

@@ -166,6 +166,11 @@ class File:
 
         Text is UTF-8, unless a byte-order mark or ``encoding`` says otherwise. Raises
         `CompositionError` for anything else, rather than guess.
+
+        The name or the label only tells apart formats that start alike, such as MP4 audio and
+        video. A PDF's header may be anywhere in its first 1,024 bytes. A file that is labelled as a
+        PNG, JPEG, GIF, WebP or PDF, and is none of them, is refused before it is sent: it is
+        usually the error page of a failed download. A text's line ends become line feeds.
         """
         if not isinstance(data, bytes | bytearray | memoryview):
             raise CompositionError(

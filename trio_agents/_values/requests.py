@@ -109,7 +109,17 @@ class SearchSpec(ToolSpec):
 
 @attrs.frozen
 class Request:
-    """One request to a model. Change it with `attrs.evolve`."""
+    """One request to a model. Change it with `attrs.evolve`.
+
+    Its output's schema is adapted to the server, and a constraint that cannot be enforced moves
+    into the field's description. At OpenAI it is strict unless it has a ``dict``, a tuple or
+    ``Any``, or is a tool's with optional arguments. It goes in the instructions at DeepSeek (with
+    JSON mode), at Groq, for Claude at Bedrock, and where Anthropic cannot take it: recursion, or
+    over 16 unions or 24 optional fields. So it does beside tools, which could otherwise never be
+    called, except at OpenAI, for Claude and for Gemini from 3. If a server refuses a schema, the
+    model object remembers that, and the second try counts as the same request. Half of a surrogate
+    pair is sent as ``U+FFFD``.
+    """
 
     model: Model
     instructions: str

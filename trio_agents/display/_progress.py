@@ -31,6 +31,9 @@ def progress(
 
     Where there is no terminal, it writes a line every ten seconds, and one at the end.
 
+    The time left goes by the pace of new items and how often they come. The cost includes the items
+    of earlier passes.
+
     :param results: What ``flow.each`` or ``store.each`` gives, on Trio or through `aio.enter`.
     :param total: How many items there are, if they have no ``len``.
     :param console: Where to draw. The default is standard error.

@@ -44,6 +44,10 @@ async def show(session: Session[Out], *, console: Console | None = None) -> Resu
     Where there is no terminal, it writes a line for each change of state. It raises what
     `Session.result` raises.
 
+    A row's tokens and cost include everything under it. A tool call that raised or was cancelled is
+    ``interrupted``. Under one stage, eight rows that have ended are kept, and the others are
+    counted. A row keeps the last 1,000 characters of its text.
+
     :param session: Such as ``flow.session(x)``. Unless you have entered it, this does, so that
         cancelling this ends the run.
     :param console: Where to draw. The default is standard error.

@@ -34,6 +34,10 @@ async def serve(
     The first use of a source downloads and converts it, with progress on stderr. Cancelling that
     leaves nothing in the cache. Later uses need no network.
 
+    A model's folder in the cache appears whole or not at all, and of two processes that want it,
+    one prepares it and the other waits. A folder of your own is converted again when its files
+    change, and your own GGUF files are used where they are.
+
     :param source: A GGUF file; or a folder or Hugging Face repository (``"owner/name"``) that
         holds GGUF files or Llama-architecture safetensors. ``"owner/name:Q8_0"`` picks one of
         several GGUF files by the end of its name.

@@ -85,6 +85,13 @@ async def connect(
     raises `CommandError` for a command, and `AgentError` for a URL; so does connecting. A tool
     that is listed wrongly is left out, with a warning on the logger ``trio_agents.mcp``.
 
+    A name that providers refuse has its odd characters replaced, is cut to 64, and gets a digest of
+    the original, so it is the same in every process. With no ``prefix``, ``read_resource`` gets a
+    digest too. A new tool whose name the agent already has is left out, and a list that you have
+    changed in place follows no changes. A command is first greeted with ``initialize``, since some
+    older servers exit otherwise; if it refuses, it is started again and addressed in the newest
+    way.
+
     :param argv_or_url: A command as a list, to talk to over stdio, or a Streamable HTTP URL.
     :param prefix: Goes before each tool's name, to tell two servers' tools apart.
     :param needs_approval: ``True``, or a predicate on the server's own name for the tool and on

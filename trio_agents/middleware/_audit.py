@@ -46,6 +46,8 @@ class Audit(Middleware):
     A line is on the disk before its effect starts. If it cannot be written, the effect does not
     start, and the whole run ends with the `OSError`. Runs, threads and processes can share a file.
 
+    Each write locks the file, and fails if it cannot get the lock in 30 seconds.
+
     :param key: Makes each hash an HMAC, so that nobody without the key can write a valid chain.
     """
 
@@ -56,6 +58,8 @@ class Audit(Middleware):
     @staticmethod
     def verify(path: str | os.PathLike[str], key: str | bytes | None = None) -> str:
         """Check a whole file, and return its last hash. This blocks while it reads.
+
+        Line ends, blank lines and a byte-order mark make no difference.
 
         :raises ValueError: With the number of the first bad line. One that a crash tore is
             reported too, together with whether the rest is sound.

@@ -99,6 +99,11 @@ class Sandbox:
 
     It takes Linux and bubblewrap. Where it cannot be enforced, the command is not run, and that is
     a `~trio_agents.CommandError`. Relative paths, ``~`` and links mean what they do now.
+
+    Its ``cwd``, its program, the folders of its ``PATH`` and the files among its arguments stay
+    readable under ``/tmp`` and ``/run``, with the virtual environment or ``node_modules`` around
+    them. Unless it is writable, ``.git/lfs`` appears empty, and what is stored there is thrown
+    away.
     """
 
     write: tuple[str, ...] = attrs.field(default=(), converter=_paths)

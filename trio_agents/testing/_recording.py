@@ -48,6 +48,12 @@ def recording(
     The file is replaced, in one step, when the block ends. If the block raises or is cancelled,
     nothing is written. It holds for the current task and those that it starts.
 
+    A server's address, the ids of calls, and a CLI's folder and options are not matched. Each
+    recorded reply is given once, with no delay, and those that nobody asks for are ignored. Equal
+    requests get the replies of their own places in the flow; only those that your own tasks make at
+    once, of one agent, may trade replies. A request that was cancelled while recording waits until
+    it is cancelled again, and fails after 600 seconds.
+
     :param mode: ``"auto"`` replays if the file exists, and otherwise records. It does not keep a
         run that met an outage or lacked a key, which it would then replay for ever.
     :raises CompositionError: If the file that is to be replayed is missing or damaged.

@@ -128,6 +128,19 @@ class ClaudeCode(_CodingAgent[In, Out]):
     started; the continuation then resumes its session. Its own tool calls are only reported.
     The parameters that are not listed here are those of `~trio_agents.Agent`.
 
+    Nobody is there to answer a question, so its environment turns off git's prompts and sets every
+    editor to ``true``. Variables that point at your repository, such as ``GIT_DIR``, are not
+    inherited. A prompt that starts with ``/``, ``!`` or ``$`` gets the line ``Message:`` before it,
+    and is marked as composed by a program. Your tools are served on a loopback port that lasts for
+    one launch and answers only to its secret. That takes 64 connections, with 64 calls at once on
+    each.
+
+    In a sandbox, an empty read-only file or folder stands in for each of its settings that is
+    missing, until the last launch has ended.
+
+    A coding agent's continuation is stamped ``"claude-code"``, ``"codex"``, ``"pi"``,
+    ``"acp@<program>"`` or ``"acpx@<agent>"``.
+
     :param cwd: The folder that it works in.
     :param model: The CLI's name for a model. By default the CLI chooses.
     :param effort: How hard its model thinks, as in `~trio_agents.Settings`.
@@ -156,6 +169,14 @@ class Codex(_CodingAgent[In, Out]):
     """An agent that runs ``codex``. It takes what `ClaudeCode` takes.
 
     It runs commands at every level of ``access``, which chooses the sandbox that they run in.
+
+    With ``access="ask"`` it runs as ``codex app-server``, for which ``extra_args`` must be, and is
+    not told the reason for a denial. It asks when its model says so, or when its sandbox stops a
+    command at once, which then starts again. It would not ask about a command that your ``.rules``
+    allow, or a trusted project's, so such a rule is refused unless ``project_settings=True``. A
+    skill that the input names as ``$name`` is off for the launch, unless ``instructions`` name it
+    too, and an invisible character breaks a link to a skill or an app. The tokens of an interrupted
+    launch are counted when its session is next resumed.
     """
 
     _dialect = CodexDialect
@@ -219,6 +240,11 @@ class Acp(_CodingAgent[In, Out]):
 
     ``model`` and ``effort`` are set through the protocol. If the program does not offer them, that
     is a `CompositionError` when it has started, before it is given the prompt.
+
+    The protocol does not say whose a tool is. Yours are recognised as OpenCode, Gemini CLI and
+    Claude's adapter name them. With another agent, a call of yours may also be reported, and asked
+    about, as its own. On cancellation it is told to stop, and has two seconds, or ``grace`` if that
+    is less, to store its session before its processes are ended.
 
     :param command: Its arguments, such as ``["gemini", "--acp"]``. A string is split as a shell
         would split it.

@@ -33,6 +33,9 @@ def workspace(
     model has not read as it now is. The calls of one reply run in the order written. Commands end
     with the agent, or at a pause, and on resuming the model is told which.
 
+    After an edit, another hard link to the file keeps the old text. The sandbox can always read
+    your Python, which starts the commands inside it.
+
     :param access: ``"read"`` to read, list and search; ``"edit"`` also to write and to replace
         text; ``"all"`` also for a shell, in which a command may be left running.
     :param sandbox: One for all of an agent's commands. The file tools obey it too.

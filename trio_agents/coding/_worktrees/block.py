@@ -73,6 +73,12 @@ async def worktree(
     If the stage that this is in is retried or resumed, the worktree is at the same path, and each
     finished stage's edits, commits and index are put back as that stage is replayed.
 
+    A merge or rebase, sparse patterns and submodules are put back too. A replay is refused if a
+    stage's commit no longer follows ``HEAD``, its branch was moved, or it edited a submodule. A
+    coding CLI whose launch was killed finds its edits if the folder is still there, and otherwise
+    starts that turn again in a new session. Any run may pause, so the folder is stored after each
+    stage, call or launch that changes it.
+
     :param repo: Any folder of a git repository.
     :param base: The commit, branch or tag to start from. By default it is the folder as it is,
         with its uncommitted and untracked files.

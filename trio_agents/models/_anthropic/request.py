@@ -54,7 +54,11 @@ _COUNTED |= {"anthropic_version"}
 
 @attrs.frozen(repr=False)
 class Anthropic(HTTPModel):
-    """A model behind Anthropic's Messages API. The options are those of `OpenAIChat`."""
+    """A model behind Anthropic's Messages API. The options are those of `OpenAIChat`.
+
+    Requests to Anthropic use its API version ``2023-06-01``, because the later one takes no
+    temperature for any model. To use another, set ``anthropic-version`` in ``headers``.
+    """
 
     cite_files: bool = attrs.field(default=False, kw_only=True)
     """Have it cite the PDFs and text files that it is sent, unless the output is typed."""

@@ -41,6 +41,14 @@ class OpenAIChat(OpenAIBase):
     and an async function is awaited for each attempt.
     ``provider`` is the stamp on its continuations, and may name a preset such as ``"groq"``.
     ``headers`` go with every request. A model is a value, with nothing to close.
+
+    An open model's chat template may insist that the roles take turns, so for such a server
+    messages of one role in a row are joined, system messages go first, and the user speaks before
+    the assistant. A whole reply in place of a stream is understood, and arguments that are encoded
+    twice are unwrapped.
+
+    If an idle connection was reset, the request goes again at once on a new one, and uses up no
+    retry. Idle connections leave half of the process's file descriptors free.
     """
 
     think_tags: bool | None = attrs.field(default=None, kw_only=True)
