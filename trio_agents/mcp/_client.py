@@ -92,6 +92,12 @@ async def connect(
     older servers exit otherwise; if it refuses, it is started again and addressed in the newest
     way.
 
+    Over HTTP or the newest protocol, a list that may change is read before each request. If that
+    takes over 10 seconds, the old one stands. The last 64 KiB of a command's stderr is kept. A
+    server's requests are ignored while 1,000 messages wait to be sent to it. Three redirects are
+    followed, within the origin, and for a message only a 307 or a 308. An event stream is resumed
+    after at most 30 seconds, and only while each attempt brings a new event.
+
     :param argv_or_url: A command as a list, to talk to over stdio, or a Streamable HTTP URL.
     :param prefix: Goes before each tool's name, to tell two servers' tools apart.
     :param needs_approval: ``True``, or a predicate on the server's own name for the tool and on

@@ -188,6 +188,8 @@ async def run_command(
     When the command exits, or this call is cancelled or fails, whatever remains gets ``SIGTERM``,
     up to ``grace`` seconds, and ``SIGKILL``. The call ends once they have.
 
+    An inherited ``PWD`` is changed to match ``cwd``.
+
     :param command: A list of arguments, or a string for the shell.
     :param env: Replaces the environment.
     :param stdin: The command's whole input. It never reads the host's own.
