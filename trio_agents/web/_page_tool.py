@@ -32,8 +32,8 @@ def page_tool(function: Callable[..., Any] | Tool, /) -> Tool:
     The run pauses at each call, until the page posts a result that fits the function's return type,
     or an error, which the model is given. The user can forge either, so trust it as their words.
 
-    :param function: It gives the name, description and types. For the options of `~trio_agents.tool`, give what
-        that has made of it.
+    :param function: It gives the name, description and types. For the options of
+        `~trio_agents.tool`, give what that has made of it.
     :raises CompositionError: If it has no return type.
     """
     callee = callee_of(tool(function))
