@@ -1188,7 +1188,7 @@ async def test_a_block_outlasts_its_database_and_blames_no_run(process, autojump
     def away(work, atomic):
         raise _database.Setback("it is away")
 
-    done, server = [], process()
+    done, server = [], process(lease=100)
     flow, use = steps(done), server._database._use
     job = process().bind(flow, "job")
     await job.submit(0)
@@ -1298,12 +1298,13 @@ async def test_ctrl_c_drains_the_block(process, autojump_clock):
 async def test_a_watcher_of_a_silent_run_is_still_known_to_be_there(process, autojump_clock):
     @stage
     async def late(value: int, ctx: Context) -> None:
-        await trio.sleep(8.1)
-        await ctx.emit(trio.current_time())
+        for seconds in 1, 7.1:
+            await trio.sleep(seconds)
+            await ctx.emit(trio.current_time())
         await trio.sleep(5)
 
     job = process().bind(late, "job")
     await job.submit(0)
     async with process().serve(late), job.watch() as events:
         delays = [trio.current_time() - e.value async for e in events if isinstance(e, Progress)]
-    assert delays[0] <= 0.25
+    assert max(delays) <= 0.25
