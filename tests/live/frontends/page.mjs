@@ -3,6 +3,9 @@
 
 import { createInterface } from "node:readline";
 
+const PLACE = { city: "Oslo" }; // what any tool of the page's gives
+let thread;
+
 function shownBy(ai, part) {
   if (part.type === "text" || part.type === "reasoning") {
     return [[part.type, part.providerMetadata?.trio_agents.agent, part.text]];
@@ -30,9 +33,14 @@ async function aiSdk(name, url) {
     replaceMessage: (at, message) => ((state.messages[at] = message), watch()),
   };
   const chat = new (class extends ai.AbstractChat {})({
+    id: thread,
     state,
     transport: new ai.DefaultChatTransport({ api: url }),
-    sendAutomaticallyWhen: ai.lastAssistantMessageIsCompleteWithApprovalResponses,
+    sendAutomaticallyWhen: (all) =>
+      ai.lastAssistantMessageIsCompleteWithApprovalResponses(all) ||
+      ai.lastAssistantMessageIsCompleteWithToolCalls(all),
+    onToolCall: ({ toolCall: { toolName, toolCallId } }) =>
+      void chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE }),
     onFinish: () => setTimeout(finished),
   });
   const asked = () => chat.messages.filter((message) => message.role === "user");
@@ -52,6 +60,10 @@ async function aiSdk(name, url) {
         }
       }),
     stop: () => chat.stop(),
+    load: (messages) => (chat.messages = messages),
+    resume: () => chat.resumeStream(),
+    messages: () => chat.messages,
+    replyId: () => chat.lastMessage.id,
     watch: (callback) => (watch = callback),
     error: () => (chat.status === "ready" ? undefined : `${chat.status}: ${chat.error?.message}`),
     shown: () =>
@@ -65,15 +77,36 @@ async function aiSdk(name, url) {
 
 async function agUi(url) {
   const { HttpAgent } = await import("@ag-ui/client");
-  const agent = new HttpAgent({ url });
-  let [error, output] = [];
+  let [error, output, runId, isResuming, calls] = [];
+  const agent = new (class extends HttpAgent {
+    requestInit(input) {
+      runId = input.runId;
+      return isResuming ? { signal: this.abortController.signal } : super.requestInit(input);
+    }
+  })({ url, threadId: thread });
+  async function resumeRun() {
+    isResuming = true;
+    const response = await send(`${url}/${thread}/stream`);
+    globalThis.fetch = () => ((globalThis.fetch = lossy), Promise.resolve(response));
+    if (response.status === 204) globalThis.fetch();
+    else await run();
+    isResuming = false;
+  }
   async function run(parameters) {
     [error, output] = ["the stream had no end", undefined];
     const subscriber = {
-      onRunFinishedEvent: ({ event }) => void ([error, output] = [undefined, event.result]),
+      onRunFinishedEvent: ({ event }) =>
+        void ([error, output, calls] = [undefined, event.result, event.outcome?.pendingToolCallIds]),
       onRunErrorEvent: ({ event }) => void (error = event.message),
     };
     await agent.runAgent(parameters, subscriber).catch((thrown) => (error = thrown.message));
+    if (!calls) return;
+    for (const toolCallId of calls.splice(0)) {
+      const content = JSON.stringify(PLACE);
+      agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content });
+    }
+    [calls, isResuming] = [];
+    await run();
   }
   function rewind(at, content) {
     const message = agent.messages.filter(({ role }) => role === "user").at(at);
@@ -81,7 +114,14 @@ async function agUi(url) {
     agent.setMessages([...before, { ...message, content: content ?? message.content }]);
     return run();
   }
-  const resume = (answer) => agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, ...answer }));
+  // From the messages, and not from `pendingInterrupts`, which a reload empties.
+  const resume = (answer) =>
+    agent.messages
+      .slice(agent.messages.findLastIndex(({ role }) => role === "assistant"))
+      .filter(({ activityType, content }) => activityType === "approval" && content.isPending)
+      .map(({ content: { interruptId } }) => ({ interruptId, ...answer }))
+      .concat(agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, ...answer })))
+      .filter((each, at, all) => all.findIndex((it) => it.interruptId === each.interruptId) === at);
   function callShown({ id, function: { name, arguments: text } }) {
     const result = agent.messages.find(({ toolCallId }) => toolCallId === id)?.content;
     const failure = result?.includes("denied") ? "denied" : "failed";
@@ -91,7 +131,7 @@ async function agUi(url) {
   function messageShown({ role, name, content, toolCalls = [] }) {
     if (role === "user") return [["user", content.at(-1).text ?? content]];
     if (role === "reasoning") return [["reasoning", undefined, content]];
-    if (role === "tool") return [];
+    if (role === "tool" || role === "activity") return [];
     return [...(content ? [["text", name, content]] : []), ...toolCalls.map(callShown)];
   }
   return {
@@ -106,6 +146,10 @@ async function agUi(url) {
     decide: (approved, reason) =>
       run({ resume: resume({ status: "resolved", payload: { approved, reason } }) }),
     stop: () => agent.abortRun(),
+    load: (messages) => agent.setMessages(messages),
+    resume: resumeRun,
+    messages: () => agent.messages,
+    replyId: () => runId,
     watch: (callback) => agent.subscribe({ onMessagesChanged: () => void callback() }),
     error: () => error,
     shown: () => [
@@ -122,29 +166,44 @@ let page;
 // With `twice`, the first answer is read to its end and lost, and the same post is sent again.
 let isLossy = false;
 const send = globalThis.fetch;
-globalThis.fetch = async (...request) => {
+const lossy = async (...request) => {
   if (isLossy) await (await send(...request)).text();
   return send(...request);
 };
+globalThis.fetch = lossy;
+let address;
+const newPage = () => (client === "ag-ui" ? agUi(address) : aiSdk(client, address));
 const commands = {
   async twice(name, ...values) {
     isLossy = true;
     await page[name](...values);
     isLossy = false;
   },
-  open: async (url) => (page = await (client === "ag-ui" ? agUi(url) : aiSdk(client, url))),
-  async sayAndStop(text, word) {
-    let isArmed = true;
-    page.watch(() => {
-      if (!isArmed || !JSON.stringify(page.shown()).includes(word)) return;
-      isArmed = false;
-      page.stop();
-    });
-    await page.say(text);
+  async open(url, id = crypto.randomUUID()) {
+    [address, thread] = [url, id];
+    page = await newPage();
   },
+  async reload() {
+    page = await newPage();
+    page.load(await (await send(`${address}/${thread}/history`)).json());
+    await page.resume();
+  },
+  // Once the page shows `word`, do `then`: a command, or a post to that address.
+  async at(word, then, name, ...values) {
+    let acted;
+    const url = `${then}/${thread}/stop?run_id=`;
+    page.watch(() => {
+      if (acted || !JSON.stringify(page.shown()).includes(word)) return;
+      acted = Promise.resolve(page[then] ? page[then]() : send(url + page.replyId(), { method: "POST" }));
+    });
+    await page[name](...values);
+    await acted;
+  },
+  sayAndStop: (text, word) => commands.at(word, "stop", "say", text),
 };
 for await (const line of createInterface({ input: process.stdin })) {
   const [name, ...values] = JSON.parse(line);
   await (commands[name] ?? page[name])(...values);
-  console.log(JSON.stringify({ shown: page.shown(), error: page.error(), warnings: warnings.splice(0) }));
+  const [shown, messages, error] = [page.shown(), page.messages(), page.error()];
+  console.log(JSON.stringify({ shown, messages, error, warnings: warnings.splice(0) }));
 }

@@ -3,17 +3,11 @@
 import base64
 import itertools
 import json
-import shutil
-import socket
-import subprocess
-import threading
-from pathlib import Path
 
 import pytest
 import trio
-import uvicorn
-from fastapi import FastAPI, Request
 
+from tests.live.frontends.site import CHATS
 from tests.support.helpers import agent
 from tests.support.procs import until
 from trio_agents import (
@@ -27,80 +21,13 @@ from trio_agents import (
     stage,
     team,
     tool,
-    web,
 )
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage
 from trio_agents.models import Reply, TextDelta
-from trio_agents.store import Store
 
-PACKAGES = ["@ag-ui/client@1", "ai6@npm:ai@6", "ai7@npm:ai@7", "zod"]
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
-CHATS = {}
 # Agents that talk at once hold no conversation, which a chat must be told is meant.
 AFRESH = stage(lambda text: text, name="afresh", conversation=None)
-
-
-@pytest.fixture(scope="module")
-def origin():
-    app = FastAPI()
-
-    @app.post("/{name}")
-    async def talk(name: str, request: Request):
-        return CHATS[name].respond(await request.json(), user="ada").as_response()
-
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
-
-
-@pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("npm")
-    options = [
-        "--prefix",
-        folder,
-        "--ignore-scripts",
-        "--no-audit",
-        "--no-fund",
-        "--prefer-offline",
-    ]
-    subprocess.run(["npm", "install", *options, *PACKAGES], check=True)
-    return shutil.copy(Path(__file__).with_name("page.mjs"), folder)
-
-
-@pytest.fixture(scope="module", params=["ai6", "ai7", "ag-ui"])
-def node(request, packages):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(["node", packages, request.param], **pipes) as process:
-        yield request.param, process
-        process.kill()
-
-
-@pytest.fixture
-def open_page(node, origin, tmp_path):
-    """Serves a flow, and gives a function that does something on its page and returns the page."""
-    client, process = node
-
-    def do(*command, error=None):
-        print(json.dumps(command), file=process.stdin, flush=True)
-        page = json.loads(process.stdout.readline())
-        if error is not ...:
-            assert error in page["error"] if error else "error" not in page, page
-            assert page["warnings"] == []
-        return page["shown"]
-
-    def open_page(flow, approvals=True, inner=False):
-        protocol = "ag-ui" if client == "ag-ui" else "ai-sdk"
-        options = {"protocol": protocol, "approvals": approvals, "inner": inner}
-        CHATS["chat"] = web.Chat(flow, Store(tmp_path / "db"), **options)
-        do("open", f"{origin}/chat")
-        return do
-
-    return open_page
 
 
 def heard(agent):
