@@ -163,3 +163,12 @@ def said(browser):
     """The text that the page shows."""
     kinds = "text-delta", "TEXT_MESSAGE_CONTENT"
     return "".join(event["delta"] for event in browser.events if event["type"] in kinds)
+
+
+def texts(history):
+    """Those of its messages, in either protocol."""
+    parts = (part for message in history for part in message.get("parts", [message]))
+    found = (
+        part.get("text") or (part.get("role") != "tool" and part.get("content")) for part in parts
+    )
+    return [text for text in found if isinstance(text, str) and text]

@@ -34,8 +34,9 @@ from trio_agents._run.middleware import Middleware
 from trio_agents._run.start import Options, Start
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import ContextOverflow, ContinuationError
-from trio_agents._values.messages import Text, ToolMessage, ToolResult, UserMessage
+from trio_agents._values.messages import AssistantMessage, Text, ToolMessage, ToolResult
 from trio_agents._values.requests import Request
+from trio_agents._values.wording import is_the_users
 from trio_agents.store import _minutes
 from trio_agents.store._contents import has_unused_ruling
 from trio_agents.store._mail import Address
@@ -119,6 +120,7 @@ class ChatRun(StoredRun):
         self._dropped: Writes = {}
         self._told_as: str | None = None
         self._needs_question = False
+        self._passing_on = trio.CancelScope()
         # Only so does a run say that an answer was turned down.
         self._wants_partial, self.partial = self.partial, True
 
@@ -236,10 +238,13 @@ class ChatRun(StoredRun):
                 is_wanted = self._wants_partial or not isinstance(event, Partial | OutputRejected)
                 if self._reader is None or not is_wanted:
                     continue
-                if self._inbox.taken is not None:
-                    await self._reader.announce(event)
-                elif self._reader.put(event) or is_full:
-                    await self._reader.wait_for_room()
+                with trio.CancelScope() as self._passing_on:
+                    if self._told_as is not None:
+                        self._reader.put(event)
+                    elif self._inbox.taken is not None:
+                        await self._reader.announce(event)
+                    elif self._reader.put(event) or is_full:
+                        await self._reader.wait_for_room()
 
     async def _tell(self, event: Event) -> list[Step]:
         steps = await self.teller.tell(event)
@@ -299,6 +304,7 @@ class ChatRun(StoredRun):
     async def _last_writes(self, state: str) -> Writes:
         if self._told_as != state and self._line is not None:
             self._told_as = state
+            self._passing_on.cancel()  # a slow reader must not keep the end out of the minutes
             with trio.move_on_after(_VIEW_SECONDS, shield=True):
                 await self._inbox.announce(_CAUGHT_UP)
                 self._note(await self._ending(state))
@@ -326,7 +332,8 @@ class ChatRun(StoredRun):
     def _left_conversation(self, start: Start) -> Continuation | None:
         conversation = super()._left_conversation(start)
         refusal = isinstance(self._last, Failed) and self.teller.refusal(self._last.error)
-        if conversation is None or not refusal:
+        given = start.invocation.slot and start.invocation.slot.given
+        if conversation is None or conversation == given or not refusal:
             return conversation
         return without_the_refused(conversation, isinstance(refusal, ContextOverflow))
 
@@ -340,7 +347,9 @@ def without_the_refused(conversation: Continuation, is_too_long: bool) -> Contin
             attrs.evolve(result, parts=_LEFT_OUT) if is_too_long or _has_file(result) else result
             for result in messages[-1].results
         )
-    while messages and isinstance(messages[-1], UserMessage):
+    elif messages and isinstance(messages[-1], AssistantMessage):  # as much as had arrived
+        messages.pop()
+    while messages and is_the_users(messages[-1]):
         messages.pop()
     return conversation.with_messages(messages)
 

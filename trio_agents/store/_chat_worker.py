@@ -7,8 +7,10 @@ import math
 from collections.abc import AsyncIterator
 from typing import Any
 
+import sqlalchemy as sa
 import trio
 
+from trio_agents._format.values import restore
 from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
 from trio_agents._run.invocation import Runnable
@@ -18,8 +20,10 @@ from trio_agents.store._binding import Binding
 from trio_agents.store._chat_run import ChatRun
 from trio_agents.store._minutes import WATCHED_SECONDS, Step
 from trio_agents.store._nearby import nearby
-from trio_agents.store._queue import Claim, Offer
+from trio_agents.store._queue import Claim, Offer, Submission
 from trio_agents.store._stored_run import Order
+from trio_agents.store._tables import RUNS, id_of, read_value
+from trio_agents.store._turns import Replaced
 from trio_agents.store._watch import Watch
 from trio_agents.store._worker import ServedRun, Worker, submit
 
@@ -61,7 +65,7 @@ class _ServedChatRun(ServedRun, ChatRun):
     _is_followed = True
 
     async def begin(self, channel: Channel | None) -> Start:
-        self._seen = trio.current_time()
+        self._seen = trio.current_time() + 1  # its post has yet to start watching
         self._is_abandoned = trio.Event()
         start = await super().begin(channel)
         if self.claim.attempt > 1 and not self.claim.was_woken:  # its page's server may have died
@@ -92,6 +96,11 @@ class _ServedChatRun(ServedRun, ChatRun):
             if now >= self._seen + patience:
                 self._is_abandoned.set()
 
+    def report(self, error: Exception) -> None:
+        is_the_pages_fault = isinstance(error, Replaced) or hasattr(error, "status")
+        if self.start is not None or not is_the_pages_fault:
+            super().report(error)
+
     async def _ending(self, state: str) -> list[Step]:
         is_requeued = state == "interrupted" or (state == "paused" and self._is_draining)
         return [] if is_requeued else await super()._ending(state)
@@ -100,6 +109,14 @@ class _ServedChatRun(ServedRun, ChatRun):
         # It is the telling task that asks, and a commit waits for that.
         if self._line is not None:
             self._line.invocation.run.save_soon()
+
+
+async def submitted(binding: Binding, run_id: str) -> tuple[str | None, object]:
+    """The label and the input of a run that has not ended."""
+    query = sa.select(RUNS.c.input).filter_by(key_id=binding.id, id=id_of(run_id))
+    data = await binding.database.transact(lambda c: c.scalar(query), atomic=False)
+    given = Submission(None) if data is None else read_value(data, Submission)
+    return given.turn, restore(given.input, {}) if given.turn else None
 
 
 class _Follower(Watch):

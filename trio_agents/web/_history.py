@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,13 +11,13 @@ import attrs
 
 from trio_agents.store import _mail, _minutes
 from trio_agents.store._binding import Binding
-from trio_agents.store._chat_worker import POSTED
+from trio_agents.store._chat_worker import POSTED, submitted
 from trio_agents.store._minutes import Exchange, Standing
 from trio_agents.store._status import find, status_of
 from trio_agents.web._encoder import Encoder
 from trio_agents.web._posts import ChatPost, new_id
-from trio_agents.web._steps import Json, Speller
-from trio_agents.web._teller import closing
+from trio_agents.web._steps import Json, Outline, Speller
+from trio_agents.web._teller import PageTeller, closing
 
 PAGE = 50
 
@@ -48,6 +49,14 @@ async def read_turns(
         ):
             turn.steps += closing(encoder, is_stopped)
         is_missed |= is_last and any(call.is_the_pages for call in outline.waiting)
+    if before is None and (reply_id := parts_of(was.run_id)[0]) is not None:
+        # It may still be waiting for room, or for a guard.
+        id, input = await submitted(thread, str(was.run_id))
+        if id is not None and not any(
+            turn.id == id and turn.steps[0][1] == reply_id for turn in turns
+        ):
+            turns = list(itertools.takewhile(lambda turn: turn.id != id, turns))
+            turns.append(Exchange(id, PageTeller.question(input)))
     if notes and before is None and is_missed != now.is_missed:
         await _minutes.note_missed(to, is_missed)
     return [turn for turn in turns if turn.question]
@@ -58,7 +67,8 @@ def messages_in(turns: Sequence[Exchange], protocol: type[Speller]) -> list[Json
     for turn in turns:
         speller = protocol(ChatPost("", (), ""), is_for_history=True)
         messages.append(protocol.question(turn.id, turn.question))
-        messages += protocol.fold([*speller.begin(turn.steps), *speller.finish()])
+        if turn.steps:
+            messages += protocol.fold([*speller.begin(turn.steps), *speller.finish()])
     return messages
 
 
@@ -100,7 +110,7 @@ async def is_newest(thread: Binding, standing: Standing, reply_id: str) -> bool:
     posted, _ = parts_of(standing.run_id)
     if posted is not None or reply_id == standing.run_id:
         return reply_id in (posted, standing.run_id)
-    return any(turn.steps[0][1] == reply_id for turn in await read_turns(thread, None, 1))
+    return any(Outline(turn.steps).id == reply_id for turn in await read_turns(thread, None, 1))
 
 
 async def stop(thread: Binding, reply_id: str | None) -> None:

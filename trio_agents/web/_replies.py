@@ -29,7 +29,7 @@ from trio_agents.web._response import (
     data_line,
     reader_of,
 )
-from trio_agents.web._steps import Chunks, Speller, Step
+from trio_agents.web._steps import Chunks, Outline, Speller, Step
 from trio_agents.web._teller import OUTDATED, closing, ending_for
 
 BUSY_SECONDS = 1.0
@@ -39,6 +39,7 @@ STOPPING_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 _SLOW_POLL_SECONDS = 0.25
 _FAREWELL_SECONDS = 1.0
+_SILENT_SECONDS = 5.0
 _BUSY = "This conversation is busy. Wait for its reply, or stop it."
 _GOES_ON = "The connection was closed, but the reply goes on. Resume it, or reload the page."
 _FORM = (
@@ -55,6 +56,7 @@ class _Reply(AsgiResponse):
     _protocol: type[Speller]
     _post: ChatPost
     _is_cut_message = _GOES_ON
+    _is_behind = False
 
     async def _send(self) -> None:
         raise NotImplementedError
@@ -69,9 +71,10 @@ class _Reply(AsgiResponse):
             if self._has_ended:
                 await self._finish(self._speller.finish())
             elif not client.is_gone:
+                self._is_following = False
                 await client.respond(204, b"", {"cache-control": "no-store"})
-        except (Refused, Replaced, Outdated) as error:
-            reason = OUTDATED if isinstance(error, Outdated) else str(error)
+        except (Refused, Replaced, Outdated, Busy) as error:
+            reason = {Outdated: OUTDATED, Busy: _BUSY}.get(type(error), str(error))
             if client.has_started:  # it was a copy, and waited
                 await self._fail(reason)
             else:
@@ -114,7 +117,7 @@ class _Reply(AsgiResponse):
         await self._client.write(b"".join(map(data_line, chunks)))
 
     async def _begin(self) -> list[Any]:
-        return list(self._speller.begin(self._steps))
+        return list(self._speller.begin(self._steps, self._is_behind))
 
     async def _end(self, last: Last | None) -> None:
         """The steps have the ending, unless the run was refused, or had no holder to write it."""
@@ -135,12 +138,19 @@ class _Reply(AsgiResponse):
     async def _follow(self, run_id: str) -> None:
         self._is_following = True
         async with entered(follow(self._thread, run_id)) as watch:
-            await self._end(await self._relay(watch))
+            # A refusal needs its status. But a long wait for room needs the stream's keep-alives.
+            first = None
+            with anyio.move_on_after(_SILENT_SECONDS):
+                first = await anext(watch)
+            if first is None:
+                await self._start()
+            elif isinstance(first, events.Progress):
+                await self._take(first.value)
+            await self._end(first if isinstance(first, Last) else await self._relay(watch))
 
     async def _fail(self, message: str) -> None:
         # A write may have been cancelled, so we cannot know what the page has open.
-        start = () if self._steps else self._speller.start()
-        await self._finish(iter([*start, *self._speller.failed(message)]))
+        await self._finish(self._speller.failed(message))
 
     async def _finish(self, chunks: Chunks) -> None:
         await self._client.finish(b"".join(map(data_line, chunks)) + self._speller.trailer)
@@ -160,19 +170,18 @@ class Resumption(_Reply):
         if standing.is_missed:
             await on_trio(_minutes.note_missed, to, False)
         if standing.run_id is not None:
-            await self._start()
             with contextlib.suppress(Refused, Replaced, Outdated):
                 return await self._follow(standing.run_id)
         elif not (standing.is_busy or standing.is_missed):
             return None
         self._is_following = True
-        await self._start()
         while standing.is_busy:  # a run that was not submitted has no log to follow
+            await self._start()
             await anyio.sleep(_SLOW_POLL_SECONDS)
             standing = await on_trio(_minutes.standing_of, to)
         for turn in await on_trio(read_turns, self._thread, None, 1):
-            await self._take([("so_far", turn.steps)])
-        return await self._end(None)
+            await self._take([("so_far", turn.steps)] if turn.steps else [])
+        return await self._end(None) if self._client.has_started else None
 
     async def _begin(self) -> list[Any]:
         start, *rest = self._speller.begin(self._steps)
@@ -181,7 +190,7 @@ class Resumption(_Reply):
         turns = await on_trio(read_turns, self._thread, None, PAGE // 2)
         earlier = messages_in(turns, self._protocol)
         reply = messages_in(turns[-1:], self._protocol)[1:]
-        if turns and turns[-1].steps[0][2] != self._speller.outline.seed:
+        if turns and Outline(turns[-1].steps).seed != self._speller.outline.seed:
             reply = []  # this one has yet to be stored
         return [start, *self._speller.reset(earlier, reply), *rest]
 
@@ -222,6 +231,7 @@ class ServedPost(_Post):
 
     async def _answer(self, input: object, **order: Any) -> None:
         run_id = await self._wait_until_free(order["stamp"])
+        self._is_behind = run_id is not None
         if run_id is None:
             run_id = run_id_for(self._post.reply_id, order["stamp"].post)
             self._is_following = True

@@ -171,44 +171,50 @@ class Speller(Spelling):
         self.outline = Outline()
         self._post = post
         self._is_for_history = is_for_history
+        self._had = post.characters
+        self._unsent: dict[str, list[Json]] = {}
+        """The openings of texts of which the page has had all so far."""
 
-    def begin(self, steps: Sequence[Step]) -> Chunks:
-        """Start, and send whatever the page lacks of the reply so far."""
-        post, whole = self._post, Outline(steps)
-        self.outline.id = whole.id
+    def begin(self, steps: Sequence[Step], is_behind: bool = False) -> Chunks:
+        """Start, and send whatever the page lacks of the reply so far.
+
+        A page that decides has all up to the question. If it was cut off and posts again, it has
+        more, and if the stream ``is_behind`` the page, it may have some of those that follow.
+        """
+        self.outline.id = Outline(steps).id
         yield from self.start()
-        ids = {verdict.id for verdict in post.verdicts}
+        ids = {verdict.id for verdict in self._post.verdicts}
         asks = [
             at for at, step in enumerate(steps) if step[0] == "call_asked" and ids & {*step[1:3]}
         ]
-        # A page that decides has all up to the question. If it was cut off, it may have more.
-        has_up_to = max(asks, default=len(steps) if ids else -1)
-        left, unsent = post.characters, dict[str, list[Json]]()
-        for at, step in enumerate(steps):
-            is_had = at <= has_up_to
-            if step[0] == "span_grew":
-                text, left = step[2][left:], max(left - len(step[2]), 0)
-                if text and not is_had:
-                    yield from unsent.pop(step[1], ())
-                step, is_had = (*step[:2], text), is_had or not text
-            chunks = list(self.spell([step]))
-            if step[0] == "span_opened" and left:
-                unsent[step[1]] = chunks
-            elif step[0] == "span_closed" and step[1] in unsent:
-                del unsent[step[1]]
-            elif not is_had and not (step[0] in _ADDING and step[1] in post.shown):
-                yield from chunks
-        for id in unsent.keys() & self.outline.spans.keys():
-            yield from unsent[id]
+        known = max(asks, default=len(steps) if ids else -1) + 1
+        list(self.spell(steps[:known]))
+        yield from self.spell(steps[known:])
+        if not is_behind:
+            self._had = 0
 
     def reset(self, earlier: list[Json], reply: list[Json]) -> Chunks:
         yield from ()
 
     def spell(self, steps: Iterable[Step]) -> Chunks:
         for step in steps:
+            name, id, *fields = step
             about = self.outline.note(step)
-            if self.outline.ending is None and (method := getattr(self, f"_{step[0]}", None)):
-                yield from method(*step[1:]) if about is None else method(about, *step[2:])
+            method = getattr(self, f"_{name}", None)
+            if self.outline.ending is not None or method is None:
+                continue
+            if name == "span_grew":
+                fields, self._had = [fields[0][self._had :]], max(self._had - len(fields[0]), 0)
+                if not fields[0]:
+                    continue
+                yield from self._unsent.pop(id, ())
+            chunks = list(method(about or id, *fields))
+            if name == "span_opened" and self._had:
+                self._unsent[id] = chunks
+            elif name == "span_closed" and id in self._unsent:
+                del self._unsent[id]
+            elif not (name in _ADDING and id in self._post.shown):
+                yield from chunks
 
     def finish(self) -> Chunks:
         if self.outline.ending is not None:

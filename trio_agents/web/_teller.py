@@ -67,7 +67,8 @@ class PageTeller:
     def is_carrying_out(self) -> bool:
         return self._encoder.outline.is_carrying_out
 
-    def question(self, input: object) -> list[Any]:
+    @staticmethod
+    def question(input: object) -> list[Any]:
         if isinstance(input, UserMessage):
             input = input.parts
         parts = input if isinstance(input, list | tuple) else [input]

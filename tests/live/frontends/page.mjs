@@ -85,7 +85,7 @@ async function agUi(url) {
     }
   })({ url, threadId: thread });
   async function resumeRun() {
-    isResuming = true;
+    [isResuming, agent.pendingInterrupts] = [true, []];
     const response = await send(`${url}/${thread}/stream`);
     globalThis.fetch = () => ((globalThis.fetch = lossy), Promise.resolve(response));
     if (response.status === 204) globalThis.fetch();

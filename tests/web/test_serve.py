@@ -1,0 +1,268 @@
+"""Replies that outlive their requests, on a virtual clock. Each `Store` stands for a process."""
+
+import contextlib
+import contextvars
+
+import pytest
+import trio
+
+from tests.support.helpers import agent
+from tests.web.browser import Browser, leaving_at
+from tests.web.site import heard, outside_serve, said, texts
+from trio_agents import Agent, CompositionError, Context, ToolCall, tool
+from trio_agents.middleware import Guard
+from trio_agents.store import Store, _database
+from trio_agents.testing import ScriptedModel
+from trio_agents.web import Chat
+
+pytestmark = outside_serve
+WORDS = "".join(f"w{number} " for number in range(8))
+
+
+class Paced(ScriptedModel):
+    is_asking = False
+
+    async def respond(self, request, emit):
+        async def slowly(piece):
+            await trio.sleep(0.5)
+            await emit(piece)
+
+        self.is_asking = True
+        try:
+            return await super().respond(request, slowly)
+        finally:
+            self.is_asking = False
+
+
+@pytest.fixture
+def talker():
+    return Agent("talker", model=Paced(WORDS, repeat=True))
+
+
+@pytest.fixture
+def process(site, tmp_path):
+    """Makes a chat, which the site then posts to."""
+
+    def make(flow, **options):
+        site.store = Store(tmp_path / "db", lease=3)
+        site.store._database.clock, site.store._database.uses_threads = trio.current_time, False
+        site.serve(flow, **options)
+        return site.chat
+
+    return make
+
+
+async def watch(chat, user="ada", **options):
+    return await Browser().get(chat.watch(user, "t", **options), "GET")
+
+
+async def state(chat):
+    [thread] = await chat.threads("ada")
+    return thread["state"]
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+async def test_a_reply_is_resumed_from_its_start_and_watching_keeps_it(
+    site, process, autojump_clock, talker, is_elsewhere
+):
+    async with process(talker).serve(linger=1):
+        await site.say("Hi", browser=leaving_at(b"w1"))
+        chat = process(talker) if is_elsewhere else site.chat
+        assert said(await watch(chat)) == WORDS
+        assert (await watch(chat)).status == 204
+        assert texts(await chat.history("ada", "t")) == ["Hi", WORDS]
+
+
+async def test_a_reply_that_ends_between_history_and_watch_is_given_once_more(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve():
+        nursery.start_soon(site.say, "Hi")
+        await trio.sleep(3)
+        assert WORDS not in texts(await site.chat.history("ada", "t"))
+        await trio.sleep(5)
+        assert said(await watch(site.chat)) == WORDS
+        assert (await watch(site.chat)).status == 204
+
+
+@pytest.mark.parametrize(("linger", "end"), [(1, "stopped"), (None, "idle")])
+async def test_a_reply_that_nobody_watches_is_stopped(
+    site, process, autojump_clock, talker, linger, end
+):
+    async with process(talker).serve(linger=linger):
+        await site.say("Hi", browser=leaving_at(b"w0"))
+        assert talker.model.is_asking
+        await trio.sleep(5)
+        assert (await state(site.chat), await site.store.keys("unfinished")) == (end, [])
+        assert (said(await watch(site.chat)) == WORDS) == (end == "idle")
+        assert ("stopped" in str(await site.chat.history("ada", "t"))) == (end == "stopped")
+
+
+async def test_a_post_stops_an_unwatched_reply_and_no_other(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve():
+        first = Browser()
+        nursery.start_soon(lambda: site.say("One", browser=first))
+        await trio.sleep(0.6)
+        assert (await site.say("Two")).status == 409
+        first.gone.set()
+        await trio.sleep(0.6)
+        assert talker.model.is_asking  # the post that was refused has left no trace
+        assert said(await site.say("Three")) == WORDS
+    assert heard(talker)[::2] == ["One", "Three"]
+    assert heard(talker)[1] != WORDS
+
+
+async def test_a_stop_ends_only_the_reply_that_it_names(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve():
+        browser = Browser()
+        nursery.start_soon(lambda: site.say("Hi", browser=browser))
+        await trio.sleep(1.2)
+        other = process(talker)
+        await other.stop("ada", "t", run_id="an earlier one")
+        assert (await watch(other, run_id="an earlier one")).status == 204
+        assert talker.model.is_asking
+        start = browser.events[0]
+        await other.stop("ada", "t", run_id=start.get("messageId") or start["runId"])
+        assert not talker.model.is_asking
+        await trio.sleep(1)
+    assert (b"stopped" in browser.body, b"rror" in browser.body) == (True, False)
+    assert texts(await other.history("ada", "t")) == ["Hi", said(browser)]
+
+
+async def test_no_user_reaches_anothers_thread(site, process, autojump_clock, talker):
+    async with (chat := process(talker)).serve():
+        await site.say("Hi", browser=leaving_at(b"w0"))
+        for user in "bob", "Ada", "ad", 'ada", "t':
+            await chat.stop(user, "t")
+            assert (await watch(chat, user)).status == 204
+            assert await chat.history(user, "t") == await chat.threads(user) == []
+            assert (await site.post(site.protocol.decision("x"), user)).status == 409
+        assert said(await watch(chat)) == WORDS
+        assert len(await site.store.keys()) == 1
+
+
+@pytest.mark.parametrize("end", ["drained", "cancelled", "killed"])
+async def test_another_process_goes_on_and_keeps_what_was_shown(
+    site, process, autojump_clock, talker, end
+):
+    def unreachable(work, atomic):
+        raise _database.Setback("killed", may_pass=False)
+
+    browser, old = Browser(), process(talker)
+    async with trio.open_nursery() as nursery:
+        async with old.serve(drain=20 * (end == "drained")):
+            await site.say("Hi", browser=leaving_at(b"w0"))
+            new = process(talker)
+            nursery.start_soon(browser.get, new.watch("ada", "t"))
+            await trio.sleep(1.2)
+            if end == "killed":
+                old._store._database._use = unreachable
+        async with new.serve():
+            await trio.sleep(10)
+    history = await new.history("ada", "t")
+    _, *cut, whole = texts(history)
+    assert (whole, "".join([*cut, whole])) == (WORDS, said(browser))
+    assert len(cut) == str(history).count("'cut': True") == (end != "drained")
+
+
+async def test_a_message_that_waits_for_room_is_in_the_history(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve(limit=1):
+        nursery.start_soon(lambda: site.say("Hi", user="bob"))
+        await trio.sleep(0.1)
+        nursery.start_soon(site.say, "Me too")
+        await trio.sleep(1)
+        assert texts(await site.chat.history("ada", "t")) == ["Me too"]
+        assert said(await watch(site.chat)) == WORDS
+        await trio.sleep(1)
+
+
+async def test_a_reply_starts_in_its_requests_context(site, process, autojump_clock):
+    tenant, seen = contextvars.ContextVar("tenant"), []
+
+    async def look(ctx: Context):
+        seen.append((tenant.get(), ctx.owner))
+
+    async with process(agent("a", ToolCall("look"), "Done", tools=[look])).serve():
+        tenant.set("acme")
+        await site.say("Hi")
+    assert seen == [("acme", "ada")]
+
+
+def slow_clerk(site, **options):
+    @tool(needs_approval=True)
+    async def pay():
+        await trio.sleep(3)
+        site.paid.append(5)
+
+    return Agent("clerk", model=Paced(ToolCall("pay"), WORDS, WORDS), tools=[pay], **options)
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_an_approval_is_carried_out_though_its_page_has_gone(
+    site, process, autojump_clock, is_served
+):
+    chat = process(slow_clerk(site), approvals=True)
+    async with chat.serve(linger=0) if is_served else contextlib.nullcontext():
+        approval = site.protocol.answer(await site.say("Pay"))
+        await site.post(approval, browser=leaving_at(b"data"))
+        await trio.sleep(6)
+        assert (site.paid, await state(chat)) == ([5], "stopped")
+        assert said(await site.post(approval)).endswith(WORDS)
+    assert site.paid == [5]
+
+
+async def test_a_page_that_posts_its_approval_again_gets_only_what_it_lacks(
+    site, process, autojump_clock
+):
+    async with process(slow_clerk(site), approvals=True).serve():
+        approval = site.protocol.answer(await site.say("Pay"))
+        await site.post(approval, browser=leaving_at(b"w2"))
+        last = approval["messages"][-1]
+        if "parts" in last:
+            last["parts"][0] |= {"state": "output-available", "providerExecuted": True}
+            last["parts"].append({"type": "text", "text": "w0 w"})
+        else:
+            last["content"] = "w0 w"
+        assert ("w0 w" + said(await site.post(approval)), site.paid) == (WORDS, [5])
+
+
+async def test_what_the_staff_approve_goes_on_with_nobody_watching(site, process, autojump_clock):
+    async with process(slow_clerk(site)).serve(linger=0):
+        await site.chat.thread("ada", "t").approve(await site.ask_to_pay())
+        await trio.sleep(20)
+        assert (texts(await site.chat.history("ada", "t")), site.paid) == (["Pay", WORDS], [5])
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_a_reply_that_its_user_stops_is_not_left_to_a_sweeper(
+    site, process, autojump_clock, is_served
+):
+    def check(text):
+        return text.replace("w1", "--")
+
+    chat = process(Agent("a", model=Paced("Fine.\nw0 w1 w2 w3"), middleware=[Guard(output=check)]))
+    async with chat.serve(linger=0.6) if is_served else contextlib.nullcontext():
+        await site.say("Hi", browser=leaving_at(b"Fine"))
+        await trio.sleep(0.9)
+        await chat.stop("ada", "t") if is_served else None
+    assert (await state(chat), await site.store.keys("unfinished")) == ("stopped", [])
+    kept = await chat.history("ada", "t"), await chat.thread("ada", "t").continuation()
+    assert ("Fine" in str(kept[0]), "w1" in str(kept)) == (True, False)
+
+
+async def test_mistakes_name_their_fix(site):
+    chat = Chat(agent("a"), site.store)
+    for option in "linger", "limit", "drain":
+        with pytest.raises(CompositionError, match=option):
+            await chat.serve(**{option: -1}).__aenter__()
+    async with chat.serve():
+        with pytest.raises(CompositionError, match="already"):
+            await chat.serve().__aenter__()
+    with pytest.raises(CompositionError, match="signed-in"):
+        await chat.threads(None)
