@@ -12,7 +12,8 @@ from mcp import types
 
 from tests.mcp.helpers import PNG, use
 from trio_agents import File
-from trio_agents.mcp._content import from_result, usable_tools
+from trio_agents.mcp._content import from_result
+from trio_agents.mcp._listing import usable_tools
 
 OBJECT = {"type": "object"}
 

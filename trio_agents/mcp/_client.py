@@ -16,7 +16,7 @@ import trio
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
 
-from trio_agents import Context
+from trio_agents import AgentError, CompositionError, Context, ToolError
 from trio_agents._agent.toolsets import ToolSet
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
@@ -24,11 +24,11 @@ from trio_agents._stages.callables import as_async
 from trio_agents._stages.tool import Callee, Tool
 from trio_agents._values import checks
 from trio_agents._values.callbacks import check_callable
-from trio_agents._values.errors import AgentError, CompositionError, ToolError
 from trio_agents._values.requests import ToolSpec
 from trio_agents.mcp._content import from_resource, from_result
 from trio_agents.mcp._http import HttpLink
-from trio_agents.mcp._link import McpLink, StdioLink, ungrouped
+from trio_agents.mcp._link import McpLink, ungrouped
+from trio_agents.mcp._stdio import StdioLink
 from trio_agents.models._shared.names import short_digest, wire_name
 from trio_agents.processes._launch import StrPath
 from trio_agents.processes._sandbox import Sandbox, check_sandbox

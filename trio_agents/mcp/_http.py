@@ -16,17 +16,12 @@ import httpx2
 import trio
 from mcp import types
 
+from trio_agents import AgentError, CompositionError, IncompleteResponse, ProviderError
 from trio_agents._http.exchange import TRANSPORT
 from trio_agents._http.server import Limits, Response, Server, checked_headers, is_header, parse_url
 from trio_agents._http.sse import EventSplitter
 from trio_agents._nursery import open_nursery
 from trio_agents._secrets import blank
-from trio_agents._values.errors import (
-    AgentError,
-    CompositionError,
-    IncompleteResponse,
-    ProviderError,
-)
 from trio_agents.mcp._link import McpLink, encode
 
 _HEADERS = {"accept": "application/json, text/event-stream", "content-type": "application/json"}

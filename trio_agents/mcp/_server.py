@@ -5,22 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, Self, final
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from typing import Any, final
 
 import trio
 from mcp import MCPError, types
 from mcp.server import lowlevel
 from mcp.server.stdio import stdio_server
 
-from trio_agents import Context, Middleware, RunOptions
+from trio_agents import Budget, Context, Middleware, PendingCall, RunOptions, RunPaused
 from trio_agents._convert.schema import is_object
-from trio_agents._format.snapshot import RunPaused
 from trio_agents._stages.stage import Stage, checked_options, node_of
 from trio_agents._stages.tool import Tool, callee_of
-from trio_agents._values.approvals import PendingCall
-from trio_agents._values.budget import Budget
 from trio_agents._values.errors import AgentError, Blocked, CompositionError, ToolError
 from trio_agents.mcp._content import to_error, to_result
 from trio_agents.mcp._link import ungrouped
@@ -83,9 +80,9 @@ class Server:
         :raises AgentError: If a request is longer than 4 MiB.
         """
         sdk = self._sdk_server()
-        stdin: Any = _Stdin()
+        stdin: Any = _lines_of_stdin()
         with ungrouped():
-            async with stdio_server(stdin) as (read, write):
+            async with aclosing(stdin), stdio_server(stdin) as (read, write):
                 try:
                     await sdk.run(read, write, sdk.create_initialization_options())
                 finally:
@@ -144,23 +141,14 @@ class Server:
         return (await callee.source.run(input, **self._options)).output
 
 
-class _Stdin:
-    """Its lines. The SDK's own reader has no limit, and cannot be cancelled."""
-
-    def __init__(self) -> None:
-        self._splitter = LineSplitter()
-        self._lines: deque[bytes] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> str:
-        while not self._lines:
-            if self._splitter.pending > _MAX_REQUEST:
-                raise AgentError(f"The client sent a request of more than {_MAX_REQUEST:,} bytes.")
-            # In a thread, because stdin may be a file or a console, which Trio cannot wait on.
-            chunk = await trio.to_thread.run_sync(os.read, 0, 1 << 16, abandon_on_cancel=True)
-            self._lines.extend(self._splitter.feed(chunk) if chunk else self._splitter.flush())
-            if not (chunk or self._lines):
-                raise StopAsyncIteration
-        return self._lines.popleft().decode(errors="replace")
+async def _lines_of_stdin() -> AsyncGenerator[str]:
+    """The SDK's own reader has no limit, and cannot be cancelled."""
+    splitter = LineSplitter()
+    # In a thread, because stdin may be a file or a console, which Trio cannot wait on.
+    while chunk := await trio.to_thread.run_sync(os.read, 0, 1 << 16, abandon_on_cancel=True):
+        for line in splitter.feed(chunk):
+            yield line.decode(errors="replace")
+        if splitter.pending > _MAX_REQUEST:
+            raise AgentError(f"The client sent a request of more than {_MAX_REQUEST:,} bytes.")
+    for line in splitter.flush():
+        yield line.decode(errors="replace")

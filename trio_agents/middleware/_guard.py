@@ -12,7 +12,7 @@ import attrs
 from trio_agents import CompositionError, Context, Middleware, Reply, Request
 from trio_agents._format.values import digest
 from trio_agents._values.callbacks import call, check_callable
-from trio_agents._values.requests import CaughtCall, Delta, Emit, ReasoningDelta, TextDelta
+from trio_agents._values.requests import CaughtCall, Delta, Emit, ReasoningDelta, Respond, TextDelta
 from trio_agents.messages import AssistantMessage, File, Text, Thinking, UserMessage
 
 Check: TypeAlias = Callable[[str], str | Awaitable[str | None] | None]
@@ -71,13 +71,7 @@ class Guard(Middleware):
                     )
         return await proceed(UserMessage(parts))
 
-    async def respond(
-        self,
-        ctx: Context,
-        request: Request,
-        emit: Emit,
-        proceed: Callable[[Request, Emit], Awaitable[Reply]],
-    ) -> Reply:
+    async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         if self._output is None:
             return await proceed(request, emit)
         screen = _Screen(ctx, self._output, emit, is_typed=request.output is not None)
