@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import attrs
 import httpx2
@@ -7,6 +8,7 @@ import trio
 from tests.support.hosting import hosting_on, listen
 from tests.support.server import Response, serve
 from trio_agents import Agent, ToolCall, a2a, stage, tool
+from trio_agents.store import Store
 from trio_agents.testing import ScriptedModel
 
 
@@ -76,6 +78,17 @@ async def served(flow, **options):
         yield url
 
 
+def simulated(where=":memory:"):
+    """A store that goes by Trio's clock."""
+    store = Store(where)
+    store._database.clock, store._database.uses_threads = trio.current_time, False
+    return store
+
+
+def user_of(scope):
+    return dict(scope["headers"])[b"x-user"].decode() or None
+
+
 class Caller:
     """Speaks JSON-RPC to an application, with no socket."""
 
@@ -99,6 +112,11 @@ class Caller:
         sent = message(*parts, role="ROLE_USER", **ids)
         result = await self.call("SendMessage", message=sent, configuration=configuration)
         return result["task"] if isinstance(result, dict) else result
+
+    async def stream(self, method, **params):
+        """The results, once the stream has ended."""
+        lines = (await self.post(method, **params)).text.splitlines()
+        return [json.loads(line[5:])["result"] for line in lines if line.startswith("data:")]
 
     async def state(self, task):
         found = await self.call("GetTask", id=task["id"])

@@ -2,21 +2,34 @@
 
 import contextlib
 import contextvars
+import functools
+import subprocess
+import sys
 
 import pytest
 import trio
 
-from tests.a2a.helpers import Caller, Slow, answer, clerk, double, echo, message, parrot, state
+from tests.a2a.helpers import (
+    Caller,
+    Order,
+    Slow,
+    answer,
+    clerk,
+    double,
+    echo,
+    message,
+    parrot,
+    simulated,
+    state,
+    user_of,
+)
 from tests.support.helpers import after, agent, no_task_left
 from trio_agents import Budget, CompositionError, File, ToolError, a2a, stage
+from trio_agents.a2a import _tasks
 from trio_agents.a2a._wire import Code
 from trio_agents.messages import AssistantMessage
 
 URL = "https://agents.invalid/shop"
-
-
-def user_of(scope):
-    return dict(scope["headers"])[b"x-user"] or None
 
 
 @contextlib.asynccontextmanager
@@ -110,6 +123,71 @@ async def test_the_tasks_of_a_conversation_take_turns(autojump_clock):
         await trio.sleep(1)
         assert answer(await caller.send("2", contextId=first["contextId"])) == "two"
     assert [m.text for m in talker.model.requests[1].continuation.messages] == ["1", "one", "2"]
+
+
+async def test_tasks_with_no_conversation_run_at_once_in_one_context(autojump_clock):
+    async with calling(Slow().stage, store=simulated()) as caller:
+        tasks = [await caller.send("go", wait=False, contextId="c") for _ in "12"]
+        await trio.sleep(1)
+        assert [await caller.state(task) for task in tasks] == ["WORKING"] * 2
+
+
+async def test_tasks_that_wait_their_turn_get_their_requests_variables_and_no_unfit_input():
+    user, go_on = contextvars.ContextVar("user"), trio.Event()
+
+    async def refuse(request):
+        await go_on.wait()
+        raise CompositionError("no audio")
+
+    def identify(scope):
+        user.set(user_of(scope))
+        return "all"
+
+    talker = agent("talker", refuse, lambda request: user.get())
+    async with a2a.serve(talker, url=URL, caller=identify) as app:
+        await Caller(app, "a").send("odd", contextId="c", wait=False)
+        second = await Caller(app, "b").send("2", contextId="c", wait=False)
+        go_on.set()
+        await Caller(app, "c").stream("SubscribeToTask", id=second["id"])
+        assert answer(await Caller(app, "c").call("GetTask", id=second["id"])) == "b"
+    assert [m.text for m in talker.model.requests[1].continuation.messages] == ["2"]
+
+
+async def test_an_output_of_a_class_that_the_flow_does_not_declare_is_sent():
+    async with calling(stage(lambda text: Order(text, 1), name="order")) as caller:
+        assert answer(await caller.send("tea")) == ORDER
+
+
+async def test_callers_that_are_objects_are_kept_apart():
+    people = {"a": object(), "b": object()}
+    async with a2a.serve(echo, url=URL, caller=lambda scope: people[user_of(scope)]) as app:
+        task = await Caller(app, "a").send("Hi")
+        states = [await Caller(app, name).state(task) for name in people]
+    assert states == ["COMPLETED", Code.TASK_NOT_FOUND]
+
+
+async def test_a_task_has_only_so_many_streams(monkeypatch, autojump_clock):
+    monkeypatch.setattr("trio_agents.a2a._methods.MAX_WATCHERS", 1)
+    async with calling(Slow().stage, store=simulated()) as caller:
+        id = (await caller.send("go", wait=False))["id"]
+        for _ in "first", "after that has left":
+            with trio.move_on_after(2) as held:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(functools.partial(caller.post, "SubscribeToTask", id=id))
+                    await trio.sleep(1)
+                    assert (await caller.post("SubscribeToTask", id=id)).status_code == 503
+            assert held.cancelled_caught
+
+
+def test_only_serving_needs_the_store():
+    code = """if True:
+        import sys, trio
+        sys.modules["sqlalchemy"] = None
+        from trio_agents import a2a, stage
+        assert "trio_agents.store" not in sys.modules
+        trio.run(a2a.serve(stage(str.strip), url="http://a").__aenter__)"""
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "a2a.serve() needs" in said and said.endswith('"trio-agents[store]"\n')
 
 
 async def test_an_input_that_the_model_cannot_take_does_not_spoil_the_conversation():
@@ -230,6 +308,7 @@ ORDER = {"item": "tea", "count": 1}
         (double, ['{"item": "tea", "count": 1}'], ORDER | {"count": 2}),
         (size, [{"raw": "aGk"}], 2),
         (double, [{"data": ORDER | {"count": "1"}}], Code.INVALID_PARAMS),
+        (double, [{"data": None}], Code.INVALID_PARAMS),
         (double, [{"raw": "aGk="}], Code.CONTENT_TYPE_NOT_SUPPORTED),
         (echo, [{"raw": "AP8="}], Code.CONTENT_TYPE_NOT_SUPPORTED),
         (echo, [{"url": "file:///absent.txt"}], Code.CONTENT_TYPE_NOT_SUPPORTED),
@@ -266,15 +345,18 @@ async def test_a_bad_request_gets_its_code(body, headers, code):
     assert reply.json()["error"]["code"] == code
 
 
-async def test_a_run_and_a_kept_task_have_their_lifetimes(autojump_clock):
+async def test_a_run_and_a_kept_task_have_their_lifetimes(autojump_clock, monkeypatch):
+    assert (_tasks.RUN_SECONDS, _tasks.KEEP_SECONDS) == (6 * 3600, 24 * 3600)
+    for name, seconds in ("RUN", 6), ("KEEP", 24), ("SWEEP", 1):  # a store polls, so hours are slow
+        monkeypatch.setattr(_tasks, f"{name}_SECONDS", seconds)
     slow = Slow()
-    async with calling(slow.stage) as caller:
+    async with calling(slow.stage, store=simulated()) as caller:
         task = await caller.send("go")
         assert (state(task), slow.ended.is_set()) == ("FAILED", True)
-        assert trio.current_time() == pytest.approx(6 * 3600, abs=1)
-        await trio.sleep(23 * 3600)
+        assert trio.current_time() == pytest.approx(6, abs=0.5)
+        await trio.sleep(23)
         assert await caller.state(task) == "FAILED"
-        await trio.sleep(3700)
+        await trio.sleep(2.5)
         assert await caller.state(task) == Code.TASK_NOT_FOUND
         assert await caller.send("go", contextId=task["contextId"]) == Code.INVALID_PARAMS
 
@@ -318,6 +400,7 @@ async def test_a_run_that_says_too_much_fails(monkeypatch):
         (echo, {"caller": lambda: None}, "scope"),
         (echo, {"approvals": "no"}, "True or False"),
         (echo, {"budget": 5}, "Budget"),
+        (echo, {"store": "tasks.db"}, "Store"),
     ],
 )
 async def test_misuse_is_refused(flow, options, words):

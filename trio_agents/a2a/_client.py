@@ -16,7 +16,7 @@ from the invocation's idempotency key and the place in the conversation.
 
 A turn that is left before its task has settled, for whatever reason, cancels the task. That takes
 the task's id, which comes in the first update. So from sending until that update, cancellation is
-put off, for at most `ID_SECONDS`.
+put off, for at most `ID_SECONDS`. A server of ours does not depend on that: see `wire.TIED_HEADER`.
 """
 
 from __future__ import annotations

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Hashable
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 import trio
 
 from trio_agents import Context
-from trio_agents._asgi import AsgiClient
+from trio_agents._asgi import STALL_SECONDS, AsgiClient
 from trio_agents._convert import jsontext
-from trio_agents._stages.stage import node_of
 from trio_agents._values.callbacks import call
+from trio_agents._values.errors import ContinuationError
 from trio_agents.a2a import _wire as wire
-from trio_agents.a2a._parts import JSON_TYPE, check_message, decided, input_of
-from trio_agents.a2a._tasks import LOG, Service, Task, TaskRun
+from trio_agents.a2a._account import UNGUESSABLE, Account, Task
+from trio_agents.a2a._input import check_message
+from trio_agents.a2a._parts import JSON_TYPE
+from trio_agents.a2a._tasks import LOG, Service
 from trio_agents.a2a._wire import Code, Rejected, State
+from trio_agents.store import DatabaseFault
 
 T = TypeVar("T")
 
 MAX_REQUEST = 32 << 20
-_JSON = {"content-type": JSON_TYPE}
+MAX_WATCHERS = 100
 _PAGE_SIZE = 50
-_MAX_BATCH = 100
-_UNGUESSABLE = 20
+_EARLY_SECONDS = 15
+_PAGE_TOKEN = re.compile("[0-9a-f.]{21,}")
 _LOOPBACK = ("127.0.0.1", "::1")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 _PUSH_METHOD = re.compile("(Create|Get|List|Delete)TaskPushNotificationConfigs?")
@@ -36,11 +38,11 @@ class RpcRequest:
     """One JSON-RPC request, and its response."""
 
     def __init__(self, service: Service, client: AsgiClient) -> None:
-        self._service = service
-        self._table = service.table
         self._client = client
-        self._caller: Hashable = None
+        self._account = Account(service)
         self._id: str | int | float | None = None
+        self._has_answered = False
+        self._is_streaming = False
 
     async def carry_out(self) -> None:
         try:
@@ -49,25 +51,30 @@ class RpcRequest:
             if not self._client.is_gone:
                 await self._perform(*self._parse(body))
         except Rejected as refusal:
-            error: dict[str, Any] = {"code": refusal.code, "message": str(refusal)}
-            if refusal.code > Code.INVALID_REQUEST:  # it is one of A2A's own
-                kind = {"@type": "type.googleapis.com/google.rpc.ErrorInfo"}
-                error["data"] = [kind | {"reason": refusal.code.name, "domain": "a2a-protocol.org"}]
-            await self._client.respond(refusal.status, self._envelope(error=error), _JSON)
+            await self._refuse(refusal)
+        except ContinuationError:  # it was forgotten while we were at it
+            await self._refuse(wire.no_task())
+        except DatabaseFault as fault:
+            LOG.error("%s", fault)
+            await self._refuse(wire.busy("The server cannot reach its tasks."))
+        if self._is_streaming:
+            await self._client.finish()
 
     async def _identify(self) -> None:
-        if self._service.identify is None:
+        account = self._account
+        if account.service.identify is None:
+            forwarded = self._client.header("x-forwarded-for").partition(",")[0]
+            account.address = forwarded or self._host()
             return
         try:
             with Context.outside():
-                caller = await call(self._service.identify, self._client.scope)
-            hash(caller)
+                caller = await call(account.service.identify, self._client.scope)
+            if caller is not None and caller is not False:
+                account.open_for(caller)
+                return
         except Exception:
             LOG.exception("serve(caller=) failed, so the request was refused")
-            caller = None
-        if caller is None or caller is False:
-            raise Rejected("The caller is not known.", Code.INVALID_REQUEST, status=401)
-        self._caller = caller
+        raise Rejected("The caller is not known.", Code.INVALID_REQUEST, status=401)
 
     def _parse(self, body: bytes) -> tuple[str, object]:
         """The method, and its parameters."""
@@ -101,29 +108,41 @@ class RpcRequest:
             raise Rejected(reason, Code.VERSION_NOT_SUPPORTED)
         return method, request.get("params") or {}
 
-    def _envelope(self, **fields: object) -> bytes:
-        return wire.write({"jsonrpc": "2.0", "id": self._id, **fields})
-
     async def _answer(self, result: object) -> None:
-        await self._client.respond(200, self._envelope(result=result), _JSON)
+        self._has_answered = self._has_answered or not self._client.is_gone
+        await self._write(200, result=result)
+
+    async def _refuse(self, refusal: Rejected) -> None:
+        error: dict[str, Any] = {"code": refusal.code, "message": str(refusal)}
+        if refusal.code > Code.INVALID_REQUEST:  # it is one of A2A's own
+            kind = {"@type": "type.googleapis.com/google.rpc.ErrorInfo"}
+            error["data"] = [kind | {"reason": refusal.code.name, "domain": "a2a-protocol.org"}]
+        await self._write(refusal.status, error=error)
+
+    async def _write(self, status: int, **fields: object) -> None:
+        body = wire.write({"jsonrpc": "2.0", "id": self._id, **fields})
+        if self._is_streaming:
+            await self._client.write(b"data: %s\n\n" % body)
+        else:
+            await self._client.respond(status, body, {"content-type": JSON_TYPE})
 
     async def _perform(self, method: str, params: object) -> None:
+        account = self._account
         match method:
-            case "SendMessage":
-                await self._send(_read(params, wire.SendParams))
-            case "SendStreamingMessage":
-                sent = _read(params, wire.SendParams)
-                history = (sent.configuration or wire.Configuration()).history_length
-                await self._stream(self._start(sent), wire.SETTLED, history)
+            case "SendMessage" | "SendStreamingMessage":
+                await self._send(_read(params, wire.SendParams), streams=method != "SendMessage")
             case "GetTask":
                 asked = _read(params, wire.TaskParams)
-                await self._answer(self._find(asked.id).shown(asked.history_length))
+                await self._answer((await account.get(asked.id)).shown(asked.history_length))
             case "ListTasks":
-                await self._answer(self._list(_read(params, wire.ListParams)))
+                await self._answer(await self._list(_read(params, wire.ListParams)))
             case "CancelTask":
-                await self._cancel(self._find(_read(params, wire.TaskParams).id))
+                await self._cancel(_read(params, wire.TaskParams).id)
             case "SubscribeToTask":
-                await self._subscribe(self._find(_read(params, wire.TaskParams).id))
+                task = await account.find(_read(params, wire.TaskParams).id)
+                if task.state in wire.ENDED:
+                    raise Rejected("This task has ended. Use GetTask.", Code.UNSUPPORTED_OPERATION)
+                await self._client.while_connected(lambda: self._stream(task, wire.ENDED, None))
             case "GetExtendedAgentCard":
                 raise Rejected("This agent has no extended card.", Code.UNSUPPORTED_OPERATION)
             case _ if _PUSH_METHOD.fullmatch(method):
@@ -131,136 +150,91 @@ class RpcRequest:
             case _:
                 raise Rejected(f"A2A {wire.VERSION} has no {method!r:.80}.", Code.METHOD_NOT_FOUND)
 
-    def _find(self, id: str) -> Task:
-        return self._table.find(self._caller, id)
+    async def _send(self, params: wire.SendParams, streams: bool) -> None:
+        account, configuration = self._account, params.configuration or wire.Configuration()
+        check_message(params.message)
+        if configuration.task_push_notification_config:
+            raise _no_push()
+        self._check_context_id(params.message)
+        task: Task | None = None
+        began = trio.current_time()
 
-    async def _send(self, params: wire.SendParams) -> None:
-        configuration = params.configuration or wire.Configuration()
-        task = self._start(params)
-        if not configuration.return_immediately:
-            scope, settled = task.scope, task.settled
-            try:
-                await self._client.while_connected(settled.wait)
-            finally:
-                scope.cancel()  # a caller who leaves now may never have learnt the task's id
-        if task.status.state is State.COMPLETED and not task.answer:
-            await self._answer(wire.Update(message=task.status.message))
-        else:
-            await self._answer(wire.Update(task=task.shown(configuration.history_length)))
+        async def work() -> None:
+            nonlocal task
+            task = await account.send(params.message)
+            if streams:
+                await self._stream(task, wire.SETTLED, configuration.history_length)
+            elif not configuration.return_immediately:
+                task = await account.settled(task)
 
-    async def _subscribe(self, task: Task) -> None:
-        if task.status.state in wire.ENDED:
-            raise Rejected("This task has ended. Use GetTask.", Code.UNSUPPORTED_OPERATION)
-        await self._stream(task, wire.ENDED, None)
+        try:
+            await self._client.while_connected(work)
+            if task is not None and not streams:
+                await self._answer(task.as_reply(configuration.history_length))
+        finally:
+            # A caller who was never sent the task's id could not cancel it.
+            if account.started is not None and not self._has_answered:
+                with trio.move_on_after(STALL_SECONDS, shield=True):
+                    await account.stop(account.started)
+        # Nor could one who left before it had read the id, and we cannot tell whether it had. If it
+        # stayed for longer, it has the id, and may come back after a crash.
+        has_left_early = self._client.is_gone and trio.current_time() < began + _EARLY_SECONDS
+        if account.started and has_left_early and self._client.header(wire.TIED_HEADER):
+            await account.stop_unless_sent_again(account.started)
 
-    async def _cancel(self, task: Task) -> None:
-        if task.status.state in wire.ENDED - {State.CANCELED}:
+    async def _stream(self, task: Task, until: frozenset[State], history: int | None) -> None:
+        streams = self._account.service.streams
+        if streams[task.id] >= MAX_WATCHERS:
+            raise wire.busy(f"This task already has {MAX_WATCHERS} streams.")
+        streams[task.id] += 1
+        try:
+            await self._client.start_stream({})
+            self._is_streaming = True
+            await self._answer(wire.Update(task=task.shown(history)))
+            task.history = []  # which many streams would each hold a copy of
+            await self._account.follow(task, until, self._answer)
+        finally:
+            streams[task.id] -= 1
+            if not streams[task.id]:
+                del streams[task.id]
+
+    async def _cancel(self, id: str) -> None:
+        task = await self._account.find(id)
+        if task.state not in wire.ENDED - {State.CANCELED}:
+            await self._account.stop(task)
+            task = await self._account.find(id)
+        if task.state is not State.CANCELED:
             raise Rejected("This task has ended already.", Code.TASK_NOT_CANCELABLE)
-        if task.status.state is State.INPUT_REQUIRED:
-            task.settle(State.CANCELED)
-        task.scope.cancel()
-        await task.settled.wait()  # so that the answer means that nothing of the run is left
         await self._answer(task.shown())
 
-    def _list(self, params: wire.ListParams) -> dict[str, Any]:
-        def is_wanted(task: Task) -> bool:
-            after = params.status_timestamp_after
-            return (
-                params.context_id in (None, "", task.context.id)
-                and params.status in (None, State.UNSPECIFIED, task.status.state)
-                and (after is None or task.changed >= after)
-            )
-
-        tasks = []
-        if self._caller is not None:  # strangers share an account, and only ids keep them apart
-            tasks = list(filter(is_wanted, self._table.tasks_of(self._caller)))
-        tasks.sort(key=lambda task: task.order, reverse=True)
-        rest = tasks
-        if params.page_token:
-            if not params.page_token.isdecimal():
-                raise Rejected("The pageToken is not one that we gave.")
-            before = int(params.page_token)
-            rest = [task for task in tasks if task.order < before]
+    async def _list(self, params: wire.ListParams) -> dict[str, Any]:
+        if params.page_token and not _PAGE_TOKEN.fullmatch(params.page_token):
+            raise Rejected("The pageToken is not one that we gave.")
+        found = await self._account.listed(params) if self._account.name else []
+        rest = [each for each in found if not params.page_token or each[0] < params.page_token]
         size = params.page_size or _PAGE_SIZE
-        page = rest[:size]
         # With no length given there is no history, which could hold every file that was sent.
         length, artifacts = params.history_length or 0, bool(params.include_artifacts)
-        return {
-            "tasks": [task.shown(length, artifacts=artifacts) for task in page],
-            "nextPageToken": str(page[-1].order) if len(rest) > size else "",
-            "pageSize": size,
-            "totalSize": len(tasks),
-        }
+        tasks = []
+        for _, id in rest[:size]:
+            with contextlib.suppress(Rejected):  # it has just been forgotten
+                task = await self._account.find(id, history=length > 0)
+                tasks.append(task.shown(length, artifacts=artifacts))
+        token = rest[size - 1][0] if len(rest) > size else ""
+        return {"tasks": tasks, "nextPageToken": token, "pageSize": size, "totalSize": len(found)}
 
-    def _start(self, params: wire.SendParams) -> Task:
-        """Start a run in the server's nursery. With no ``await``, nothing can come between."""
-        message = params.message
-        check_message(message)
-        if params.configuration and params.configuration.task_push_notification_config:
-            raise _no_push()
-        input: object
-        if message.task_id:
-            task = self._find(message.task_id)
-            input = self._resumption(task, message)
-            self._table.admit(self._caller, message, task.context.id)
-        else:
-            self._check_context_id(message.context_id)
-            input = input_of(message.parts, node_of(self._service.flow).accepts)
-            self._table.admit(self._caller, message, message.context_id)
-            task = self._table.create(self._caller, message.context_id)
-            task.context.take_back_failed_attempt(message)
-        task.begin(message)
-        work = TaskRun(self._service, task, input, self._caller)
-        # The server may itself have been started inside a stage, whose run this must not join.
-        with Context.outside():
-            self._service.nursery.start_soon(work.perform, name=f"A2A task {task.id}")
-        return task
-
-    def _check_context_id(self, id: str | None) -> None:
+    def _check_context_id(self, message: wire.Message) -> None:
         """Two strangers who both chose ``"1"`` would share a conversation."""
-        if self._caller is not None or not id or len(id) >= _UNGUESSABLE:
-            return
-        host, *_ = self._client.scope.get("client") or [None]
-        if host not in _LOOPBACK or any(map(self._client.header, _PROXY_HEADERS)):
+        is_short = 0 < len(message.context_id or "") < UNGUESSABLE
+        is_near = self._host() in _LOOPBACK and not any(map(self._client.header, _PROXY_HEADERS))
+        if is_short and not (is_near or self._account.name or message.task_id):
             raise Rejected(
                 "Another caller could guess this contextId. Leave it out, or use a random UUID."
             )
 
-    def _resumption(self, task: Task, message: wire.Message) -> object:
-        if message.context_id not in (None, "", task.context.id):
-            raise Rejected("This task belongs to another context.")
-        if task.snapshot is None:
-            raise Rejected(
-                "This task is not waiting for input. Send the message with the contextId alone.",
-                Code.UNSUPPORTED_OPERATION,
-            )
-        if not self._service.approvals:
-            raise Rejected(
-                "This server takes no approvals from callers.", Code.UNSUPPORTED_OPERATION
-            )
-        return decided(task.snapshot, message.parts)
-
-    async def _stream(self, task: Task, until: frozenset[State], history: int | None) -> None:
-        async def relay() -> None:
-            await self._client.start_stream({})
-            while True:
-                lines = [b"data: %s\n\n" % self._envelope(result=each) for each in batch]
-                await self._client.write(b"".join(lines))
-                if _reaches(batch[-1], until):
-                    return
-                batch[:] = [await updates.receive()]
-                with contextlib.suppress(trio.WouldBlock):
-                    while len(batch) < _MAX_BATCH and not _reaches(batch[-1], until):
-                        batch.append(updates.receive_nowait())
-
-        with task.watch() as updates:
-            batch = [wire.Update(task=task.shown(history))]
-            await self._client.while_connected(relay)
-        await self._client.finish()
-
-
-def _reaches(update: wire.Update, states: frozenset[State]) -> bool:
-    return update.status_update is not None and update.status_update.status.state in states
+    def _host(self) -> str:
+        host: str = (self._client.scope.get("client") or [""])[0]
+        return host
 
 
 def _read(params: object, kind: type[T]) -> T:

@@ -103,7 +103,7 @@ class Peer:
         body = wire.write({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         headers = _HEADERS | {"content-type": "application/json"}
         if stream:
-            headers["accept"] = "text/event-stream"
+            headers |= {"accept": "text/event-stream", wire.TIED_HEADER: "1"}
         async with self.origin.open("POST", self._url, headers=headers, body=body) as response:
             yield Results(self.origin, method, response)
 

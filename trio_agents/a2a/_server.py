@@ -1,7 +1,7 @@
 """A flow as an A2A agent: the block that owns its tasks, its card, and the checks on a request.
 
 A2A lets a task outlive the request that started it. So runs do not belong to requests, as they do
-in `trio_agents.web`, but to the nursery of the `serve` block.
+in `trio_agents.web`, but to the `serve` block.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ import contextlib
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from email.utils import formatdate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
 from trio_agents import Middleware, aio
 from trio_agents._asgi import AsgiClient, Message, Receive, Send
+from trio_agents._extras import needs_extra
 from trio_agents._http.server import parse_url
-from trio_agents._nursery import open_nursery
 from trio_agents._stages.stage import Stage, checked_options, node_of
 from trio_agents._values import checks
 from trio_agents._values.approvals import PendingCall
@@ -27,11 +27,10 @@ from trio_agents._values.callbacks import check_callable
 from trio_agents._values.errors import CompositionError
 from trio_agents._values.files import READ_BY_ALL
 from trio_agents.a2a import _wire as wire
-from trio_agents.a2a._methods import RpcRequest
 from trio_agents.a2a._parts import JSON_TYPE, takes_files
-from trio_agents.a2a._tasks import Service, Table
 
-_SWEEP_SECONDS = 60.0
+if TYPE_CHECKING:
+    from trio_agents.store import Store
 
 
 @contextlib.asynccontextmanager
@@ -39,6 +38,7 @@ async def serve(
     flow: Stage[Any, Any],
     *,
     url: str,
+    store: Store | None = None,
     caller: Callable[[Message], object] | None = None,
     approvals: bool = False,
     budget: Budget | None = None,
@@ -47,15 +47,19 @@ async def serve(
 ) -> AsyncIterator[Callable[[Message, Receive, Send], Awaitable[None]]]:
     """Give an ASGI application that serves ``flow`` as an A2A agent, for the length of a block.
 
-    Each task is a run of its own, with ``budget``, ``middleware`` and ``approver``. Leaving the
-    block cancels the runs, and waits until they have ended. Tasks and conversations are kept in
-    memory, and end with the block too. A failure goes to the logger ``trio_agents.a2a``.
+    Each task is a run of its own, with ``budget``, ``middleware`` and ``approver``. A failure goes
+    to the logger ``trio_agents.a2a``. However the block is left, it waits until its runs have ended
+    or paused. It needs the ``store`` extra.
 
     :param url: Where callers reach the application. It goes on the agent's card.
-    :param caller: Is given each request's ASGI scope, and returns who is calling, as any hashable
-        value, or ``None`` to refuse the request. It may be async. A caller sees only its own tasks
-        and conversations. Without it, nothing is listed, and a task or a conversation is open
-        to whoever has its id. A string, a whole number or a UUID is also the run's owner.
+    :param store: Keeps the tasks and conversations, for every block that serves a flow of this
+        name. Leaving then acts as for `~trio_agents.store.Store.serve`, and the next block goes on
+        with the runs. By default they are kept in memory, and leaving cancels them.
+    :param caller: Is given each request's ASGI scope, and returns who is calling, or ``None`` to
+        refuse the request. It may be async. A caller sees only its own tasks and conversations.
+        Without it, nothing is listed, and a task or a conversation is open to whoever has its id.
+        A string, a whole number or a UUID is also the run's owner. With no ``store``, any other
+        hashable value will do too.
     :param approvals: Whether a caller may decide the calls, and answer the questions, that its
         task has paused for.
     """
@@ -70,22 +74,11 @@ async def serve(
         check_callable("serve(caller=)", caller, takes=["scope"])
     checks.instance("serve(approvals=)", approvals, bool, "True or False")
     options = checked_options(budget=budget, middleware=middleware, approver=approver)
-    async with open_nursery() as nursery:
-        service = Service(flow, options, approvals, caller, nursery)
-        nursery.start_soon(_sweep, service.table)
-        try:
-            yield _Application(service, _card(flow, url))
-        finally:
-            nursery.cancel_scope.cancel()
-
-
-async def _sweep(table: Table) -> None:
-    try:
-        while True:
-            await trio.sleep(_SWEEP_SECONDS)
-            table.expire()
-    finally:
-        table.close()
+    with needs_extra("store", "a2a.serve()"):  # which `connect` does without
+        from trio_agents.a2a._methods import RpcRequest
+        from trio_agents.a2a._work import working
+    async with working(flow, options, store, approvals, caller) as service:
+        yield _Application(lambda client: RpcRequest(service, client).carry_out(), _card(flow, url))
 
 
 def _card(flow: Stage[Any, Any], url: str) -> bytes:
@@ -109,7 +102,7 @@ def _card(flow: Stage[Any, Any], url: str) -> bytes:
 
 @attrs.frozen(eq=False, repr=False)
 class _Application:
-    _service: Service
+    _carry_out: Callable[[AsgiClient], Awaitable[None]]
     _card: bytes
     _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
     _started: str = attrs.Factory(lambda: formatdate(usegmt=True))
@@ -145,4 +138,4 @@ class _Application:
             hint = wire.write({"error": f"Send JSON-RPC by POST, or get {wire.CARD_PATH}."})
             await client.respond(405, hint, {"content-type": JSON_TYPE, "allow": "POST"})
         else:
-            await RpcRequest(self._service, client).carry_out()
+            await self._carry_out(client)

@@ -21,6 +21,8 @@ BINDING = "JSONRPC"
 CARD_PATH = "/.well-known/agent-card.json"
 PAUSED = "trioAgentsPaused"
 """In a message's metadata: the task waits for an approval, so this is no answer."""
+TIED_HEADER = "trio-agents-tied"
+"""On a request: its caller leaves a stream only to cancel the task, or by mishap."""
 
 Id = Annotated[str, msgspec.Meta(max_length=1000)]
 T = TypeVar("T")
@@ -70,6 +72,14 @@ class Rejected(Exception):
         self.status = status
 
 
+def busy(reason: str) -> Rejected:
+    return Rejected(f"{reason} Try again later.", Code.INTERNAL_ERROR, status=503)
+
+
+def no_task() -> Rejected:
+    return Rejected("There is no such task. It may have expired.", Code.TASK_NOT_FOUND)
+
+
 class Object(msgspec.Struct, rename="camel", omit_defaults=True):
     pass
 
@@ -92,6 +102,9 @@ class Message(Object):
     context_id: Id | None = None
     task_id: Id | None = None
     metadata: dict[str, Any] | None = None
+
+    def within(self, context: str, task: str) -> Message:
+        return msgspec.structs.replace(self, context_id=context, task_id=task)
 
 
 class Artifact(Object):
@@ -199,6 +212,10 @@ def write(value: object) -> bytes:
 
 def new_id() -> str:
     return str(uuid.uuid4())
+
+
+def say(parts: list[Part], id: str | None = None) -> Message:
+    return Message(id or new_id(), "ROLE_AGENT", parts)
 
 
 def is_our_version(version: str) -> bool:

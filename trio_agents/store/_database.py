@@ -131,7 +131,7 @@ class Database:
         self.clock: Callable[[], float] | None = None
         """For a simulation: Unix seconds, in place of the database's clock and the machine's."""
         self.uses_threads = True
-        """A simulation turns this off, and each transaction then runs in its caller's task."""
+        """Off in a simulation, or for one loop's store in memory: transactions then block."""
         if isinstance(where, sa.Engine):
             self._engine = borrow_engine(where)
             self._closes_when_idle = False

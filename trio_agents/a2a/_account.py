@@ -1,0 +1,364 @@
+"""One caller's tasks: finding them, setting them to work, and following them. See `_tasks`."""
+
+from __future__ import annotations
+
+import contextvars
+import json
+import re
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+import attrs
+import msgspec
+import sqlalchemy as sa
+import trio
+
+from trio_agents import Context
+from trio_agents._format.events import Event, Progress, StageStarted
+from trio_agents._format.snapshot import contents_of
+from trio_agents._values.errors import ContinuationError
+from trio_agents.a2a import _wire as wire
+from trio_agents.a2a._input import input_of, rulings_in
+from trio_agents.a2a._parts import text_of
+from trio_agents.a2a._tasks import CHANGED, Service
+from trio_agents.a2a._wire import Code, Part, Rejected, State
+from trio_agents.store._binding import Binding
+from trio_agents.store._contents import KeyContents
+from trio_agents.store._database import Work
+from trio_agents.store._log import read_events
+from trio_agents.store._mail import post_rulings, stop
+from trio_agents.store._nearby import nearby, wait_for_key
+from trio_agents.store._queue import Submission, enqueue
+from trio_agents.store._tables import (
+    KEYS,
+    RUNS,
+    id_of,
+    to_text,
+    write_value,
+)
+from trio_agents.store._watch import Watch
+
+RETRY_SECONDS = 5.0
+UNGUESSABLE = 20
+"""An id that a caller has made with so many characters is taken to be random."""
+
+_ANSWER = "answer"
+_OUR_CONTEXT_ID = re.compile("context-[0-9a-f-]{36}")
+# By a run's state. `_work` adds the last two, and `_TASKS` works out "served" and "passed".
+_STATES = {
+    "queued": State.SUBMITTED,
+    "served": State.WORKING,
+    "paused": State.INPUT_REQUIRED,
+    "passed": State.CANCELED,
+    "stopped": State.CANCELED,
+    "idle": State.COMPLETED,
+    "failed": State.FAILED,
+    "unfit": State.FAILED,
+    "rejected": State.REJECTED,
+}
+_TASKS = f"""SELECT r.text, k.text AS key, r.topic, r.attempts, {CHANGED} AS changed,
+        CASE WHEN r.state = 'queued' AND r.holder = k.holder AND k.expires > NOW THEN 'served'
+            WHEN r.state = 'paused' AND k.run <> r.number THEN 'passed' ELSE r.state END AS state
+        {{more}}
+    FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id WHERE r.party = :party"""
+
+Tell = Callable[[wire.Update], Awaitable[None]]
+
+
+class Ending(wire.Object):
+    """What the caller is told of a run that has ended or paused. Its JSON is the run's outcome."""
+
+    message: wire.Message | None = None
+    answer: list[Part] = msgspec.field(default_factory=list)
+
+
+@attrs.define(eq=False)
+class Task:
+    """A task as it stood when it was read."""
+
+    id: str
+    context: str
+    binding: Binding
+    attempt: int
+    """The one that is under way, or else the next."""
+    state: State
+    changed: float
+    history: list[wire.Message]
+    message: wire.Message | None = None
+    answer: list[Part] = attrs.Factory(list)
+
+    def shown(self, history_length: int | None = None, *, artifacts: bool = True) -> wire.Task:
+        task = wire.Task(self.id, self._status(), self.context)
+        if artifacts and self.answer:
+            task.artifacts = [wire.Artifact(_ANSWER, self.answer)]
+        if history_length != 0:
+            task.history = self.history[-(history_length or 0) :]
+        return task
+
+    def as_reply(self, history_length: int | None) -> wire.Update:
+        if self.state is State.COMPLETED and not self.answer:
+            return wire.Update(message=self._status().message)
+        return wire.Update(task=self.shown(history_length))
+
+    def watch(self, wants_log: bool = True) -> Watch:
+        return Watch(self.binding, self.id, wants_log, self.attempt)
+
+    def take(self, event: Event) -> wire.Update | None:
+        """Apply an event of its run's `_work.TaskLog`, and give it as a stream is to have it."""
+        match event:
+            case Progress(value=[str(text), bool(appends)]):
+                return self._add([Part(text)], appends)
+            case Progress(value=str(message)):
+                self.message = wire.read(json.loads(message), wire.Message)
+            case StageStarted() if self.state is not State.WORKING:
+                self.message = None
+            case _:
+                return None
+        self.state = State.WORKING
+        return self._report()
+
+    def updates_to(self, later: Task) -> list[wire.Update]:
+        """What a stream that has shown this needs, to show that."""
+        if (self.state, self.changed) == (later.state, later.changed):
+            return []
+        if not later.answer:
+            return [later._report()]
+        is_streamed = bool(self.answer) and later.answer == [Part(text_of(self.answer, ""))]
+        last = self._add([Part("")] if is_streamed else later.answer, is_streamed, is_last=True)
+        return [last, later._report()]
+
+    def _add(self, parts: list[Part], appends: bool, is_last: bool = False) -> wire.Update:
+        if not appends:
+            self.answer = []
+        self.answer += parts
+        flags = appends or None, is_last or None
+        piece = wire.ArtifactUpdate(self.id, wire.Artifact(_ANSWER, parts), self.context, *flags)
+        return wire.Update(artifact_update=piece)
+
+    def _report(self) -> wire.Update:
+        return wire.Update(status_update=wire.StatusUpdate(self.id, self._status(), self.context))
+
+    def _status(self) -> wire.Status:
+        time = datetime.fromtimestamp(self.changed, UTC)
+        message = self.message and self.message.within(self.context, self.id)
+        return wire.Status(self.state, message, f"{time:%Y-%m-%dT%H:%M:%S.%fZ}")
+
+
+@attrs.define(eq=False, repr=False)
+class Account:
+    """The tasks of one request's caller. Strangers share theirs, and only ids keep them apart."""
+
+    service: Service
+    name: str | None = None
+    owner: str | None = None
+    address: str = ""
+    """A stranger's, so that two who have copied one example do not get one task."""
+    started: Task | None = None
+    """The task that this request has set to work."""
+
+    @property
+    def party(self) -> bytes:
+        return id_of(ascii((self.service.name, self.name)))
+
+    def open_for(self, caller: object) -> None:
+        if isinstance(caller, str | int | UUID) and caller is not True:
+            self.owner = str(caller)
+            self.name = ascii((self.owner, isinstance(caller, str)))
+        elif self.service.is_private:
+            self.name = self.service.name_for(caller)
+        else:
+            raise TypeError(
+                "With store=, a caller must be a string, a whole number or a UUID, so that another "
+                f"process knows it again. Return its id, in place of a {type(caller).__name__}."
+            )
+
+    async def find(self, id: str, history: bool = True) -> Task:
+        """A history can hold many megabytes, so it is not read without need."""
+        database = self.service.binding.database
+        task = await database.transact(lambda c: self._read(c, id, history), atomic=False)
+        if task is None:
+            raise wire.no_task()
+        return task
+
+    async def get(self, id: str) -> Task:
+        """Like `find`, but with what its run has said so far."""
+        task = await self.find(id)
+        if task.state is State.WORKING:
+            async with task.watch().open() as watch:
+                watch.waits = False
+                async for event in watch:
+                    task.take(event)
+        return task
+
+    async def listed(self, params: wire.ListParams) -> list[tuple[str, str]]:
+        """Those that fit, newest first: for each, a text that sorts like that, and its id."""
+        after = params.status_timestamp_after
+        topic = self._topic(params.context_id) if params.context_id else None
+        rows = await self.service.query(_TASKS.format(more=""), party=self.party)
+        found = [
+            (f"{row.changed:020.6f}{row.text.hex()}", to_text(row.text))
+            for row in rows
+            if topic in (None, row.topic)
+            and params.status in (None, State.UNSPECIFIED, _STATES[row.state])
+            and (after is None or datetime.fromtimestamp(row.changed, UTC) >= after)
+        ]
+        return sorted(found, reverse=True)
+
+    async def settled(self, task: Task) -> Task:
+        """Wait until it does no more work."""
+        while task.state not in wire.SETTLED:
+            async with task.watch(wants_log=False).open() as watch:
+                await anext(watch)
+            task = await self.find(task.id)
+        return task
+
+    async def follow(self, task: Task, until: frozenset[State], tell: Tell) -> None:
+        """Tell each update, until it has one of those states."""
+        database, key = task.binding.database, task.binding.id
+        bell = None
+        while task.state not in until:
+            if task.state is not State.INPUT_REQUIRED:
+                async with task.watch().open() as watch:
+                    async for event in watch:
+                        if update := task.take(event):
+                            await tell(update)
+            elif bell is not None:
+                await wait_for_key(database, key, bell, reads_log=False)
+            bell = nearby(database).bell(key)
+            earlier, task = task, await self.find(task.id, history=False)
+            for update in earlier.updates_to(task):
+                await tell(update)
+
+    async def stop(self, task: Task) -> None:
+        """It returns once nothing of the run is left."""
+        await stop(task.binding.address, task.id)
+
+    async def stop_unless_sent_again(self, task: Task) -> None:
+        """Give its message a moment to come again, to any server, as after a gateway's failure."""
+        with trio.move_on_after(RETRY_SECONDS):
+            await self.settled(task)
+        if (await self.find(task.id)).changed == task.changed:
+            await self.stop(task)
+
+    async def send(self, message: wire.Message) -> Task:
+        """Set a task to work on ``message``, unless one has it already that may yet succeed."""
+        service = self.service
+        content = wire.write([message.parts, message.task_id or ""]).decode()
+        mark = id_of(ascii((self.party, self.address, message.message_id)) + content)
+        if message.task_id:
+            task = await self.find(message.task_id)
+            queue = await self._answering(task, message)
+        else:
+            task = self._new_task(message)
+            queue = self._opening(task, message)
+        history = [*task.history, *filter(None, [task.message]), message]
+        note = wire.write([each.within(task.context, task.id) for each in history])
+        topic = self._topic(task.context)
+        describe = f"""UPDATE {RUNS.name}
+            SET party = :party, topic = :topic, mark = :mark, note = :note, submitted = NOW
+            WHERE key_id = :id AND id = :run_id"""
+        same = f"{_TASKS.format(more='')} AND r.mark = :mark"
+        again = f"UPDATE {RUNS.name} SET submitted = NOW WHERE mark = :mark AND state = 'queued'"
+
+        def work(connection: sa.Connection) -> tuple[Task | None, bool]:
+            service.lock(connection)
+            # Some programs give every message the id "1", and do not mean it as a repeat.
+            if len(message.message_id) >= UNGUESSABLE:
+                for row in service.ask(connection, same, party=self.party, mark=mark):
+                    is_there = row.topic == topic or not message.context_id
+                    if is_there and _STATES[row.state] not in wire.UNSUCCESSFUL:
+                        service.ask(connection, again, mark=mark)
+                        return self._read(connection, to_text(row.text)), False
+            service.admit(connection, self.party if self.name else None, topic, len(note))
+            queue(connection)
+            fields = {"party": self.party, "topic": topic, "mark": mark, "note": note}
+            task.binding.address.ask(connection, describe, run_id=id_of(task.id), **fields)
+            return self._read(connection, task.id), True
+
+        found, is_started = await service.binding.database.transact(work)
+        assert found is not None
+        if is_started:
+            self.started = found
+            with Context.outside():
+                service.variables[found.id] = contextvars.copy_context()
+            found.binding.address.ring()
+        return found
+
+    def _new_task(self, message: wire.Message) -> Task:
+        id, context = wire.new_id(), message.context_id or f"context-{wire.new_id()}"
+        alone = "" if self.service.binding.flow.converses else id
+        binding = self.service.under(f"a2a/{self.party.hex()}/{alone}/{context}")
+        return Task(id, context, binding, 1, State.SUBMITTED, 0, [])
+
+    def _opening(self, task: Task, message: wire.Message) -> Work[None]:
+        """Check a new task's message, and give the step that queues the task."""
+        flow, service = task.binding.flow, self.service
+        try:
+            input = KeyContents({}, flow).store_input(input_of(message.parts, flow.accepts))
+            submission = write_value(Submission(input))
+        except ContinuationError as error:
+            raise Rejected(f"The input cannot be kept: {error!s:.500}") from None
+        exists = f"SELECT 1 FROM {RUNS.name} WHERE topic = :topic LIMIT 1"
+
+        def queue(connection: sa.Connection) -> None:
+            # A caller may choose an id. But to start again under one of ours would hide a loss.
+            is_ours = _OUR_CONTEXT_ID.fullmatch(message.context_id or "")
+            if is_ours and not service.ask(connection, exists, topic=self._topic(task.context)):
+                raise Rejected("There is no such context. It may have expired.")
+            to = attrs.evolve(task.binding.address, owner=self.owner)
+            enqueue(connection, to, service.name, task.id, submission)
+
+        return queue
+
+    async def _answering(self, task: Task, message: wire.Message) -> Work[None]:
+        """The same for an answer to a pause. If it is a repeat, that step is never taken."""
+        if message.context_id not in (None, "", task.context):
+            raise Rejected("This task belongs to another context.")
+        to, snapshot = task.binding.address, None
+        if task.state is State.INPUT_REQUIRED:
+            snapshot = await task.binding.read(lambda contents: contents.snapshot)
+
+        def queue(connection: sa.Connection) -> None:
+            key = to.lock(connection)
+            now = self._read(connection, task.id, history=False)
+            is_same = now is not None and (now.state, now.attempt) == (task.state, task.attempt)
+            if snapshot is None or not is_same or key.is_held:
+                reason = "This task is not waiting for input."
+            elif not self.service.approvals:
+                reason = "This server takes no approvals from callers."
+            elif contents_of(snapshot).shape != task.binding.flow.shape:
+                reason = "The agent has changed since this task began."
+            else:
+                return post_rulings(connection, to, key, rulings_in(message.parts, snapshot))
+            reason += " For a new task, send the message with the contextId alone."
+            raise Rejected(reason, Code.UNSUPPORTED_OPERATION)
+
+        return queue
+
+    def _read(self, connection: sa.Connection, id: str, history: bool = True) -> Task | None:
+        query = _TASKS.format(more=", r.outcome" + ", r.note" * history) + " AND r.id = :id"
+        for row in self.service.ask(connection, query, party=self.party, id=id_of(id)):
+            key, state = to_text(row.key), _STATES[row.state]
+            ending = Ending()
+            if row.state == "passed":
+                ending.message = wire.say([Part("The conversation went on.")], row.text.hex())
+            elif row.outcome is not None and state in wire.SETTLED - {State.CANCELED}:
+                last: Any = read_events(row.outcome, {})[0]
+                ending = wire.read(json.loads(last.output), Ending)
+            return Task(
+                id=to_text(row.text),
+                context=key.split("/", 3)[-1],
+                binding=self.service.under(key),
+                attempt=row.attempts + (state is not State.WORKING),
+                state=state,
+                changed=row.changed,
+                history=wire.read(json.loads(row.note), list[wire.Message]) if history else [],
+                message=ending.message,
+                answer=ending.answer,
+            )
+        return None
+
+    def _topic(self, context: str) -> bytes:
+        return id_of(self.party.hex() + context)
