@@ -256,7 +256,7 @@ class _StoredAttempt(_Attempt):
 
     async def _submit(self, key: Bound[Any, Any], asked: _Keyed) -> str:
         from trio_agents.store._bound import binding_of
-        from trio_agents.store._stored_run import Order
+        from trio_agents.store._intake import Order
         from trio_agents.store._worker import submit
 
         is_retry = self._info.attempt > 1

@@ -14,11 +14,12 @@ from trio_agents.store import _minutes
 from trio_agents.store._chat_run import ChatRun, Teller
 from trio_agents.store._contents import KeyContents
 from trio_agents.store._database import Database
+from trio_agents.store._intake import Order
 from trio_agents.store._lease import Found, Lease
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange
 from trio_agents.store._rows import Writes
-from trio_agents.store._stored_run import Order, StoredRun
+from trio_agents.store._stored_run import StoredRun
 from trio_agents.store._tables import ARCHIVE, MINUTES, ROWS, id_of
 from trio_agents.store._turns import Stamp, Turns, marks_for, number_in
 

@@ -22,10 +22,10 @@ from trio_agents._values.errors import CompositionError, ContinuationError
 from trio_agents.store import _mail
 from trio_agents.store._binding import Binding
 from trio_agents.store._contents import KeyContents, NotPending, rows_to_decide
+from trio_agents.store._intake import Order
 from trio_agents.store._lease import Queued
 from trio_agents.store._rows import Writes
 from trio_agents.store._status import Status, status_of
-from trio_agents.store._stored_run import Order
 from trio_agents.store._tables import CUTS, KEYS, id_of, to_bytes
 from trio_agents.store._transcript import Page, read_page
 from trio_agents.store._watch import Watch, result_of

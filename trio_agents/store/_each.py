@@ -19,8 +19,9 @@ from trio_agents._values.callbacks import call, check_callable
 from trio_agents._values.errors import ContinuationError
 from trio_agents.store._contents import ITEM, RESULT, Digest, KeyContents
 from trio_agents.store._database import DatabaseFault
+from trio_agents.store._intake import Order, check_is_outermost
 from trio_agents.store._lease import Busy
-from trio_agents.store._stored_run import Order, StoredRun, check_is_outermost
+from trio_agents.store._stored_run import StoredRun
 
 In = TypeVar("In")
 Out = TypeVar("Out")

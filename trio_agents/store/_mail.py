@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -237,6 +236,8 @@ class Mailbox:
         self.token = token
         self.mail = 0
         """The key's, as of the letters that have been fetched."""
+        self.is_knocked = False
+        """See `_minutes.knock`."""
         self._letters: dict[str, bytes] = {}
         self._taken: set[str] = set()
 
@@ -256,8 +257,8 @@ class Mailbox:
         self, database: Database, id: bytes, hear: Callable[[dict[str, bytes], bool, float], None]
     ) -> NoReturn:
         """``hear`` is given the letters, whether to stop, and for how long nobody has watched."""
-        # In this run's context, whichever run has polled.
-        self.hear = functools.partial(contextvars.copy_context().run, hear)
+        # It hears in its own run's context, whichever run has polled.
+        self.hear, self.context = hear, contextvars.copy_context()
         here = nearby(database)
         here.mailboxes[id] = self
         try:
@@ -290,4 +291,4 @@ async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
         mailbox = mailboxes[bytes(id)]
         mailbox.mail, mailbox.is_knocked = mail, stop == f"?{mailbox.token}"
         unwatched = math.inf if unwatched is None else unwatched
-        mailbox.hear(letters[bytes(id)], stop == mailbox.token, unwatched)
+        mailbox.context.run(mailbox.hear, letters[bytes(id)], stop == mailbox.token, unwatched)

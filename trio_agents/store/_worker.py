@@ -29,13 +29,14 @@ from trio_agents.store import _queue
 from trio_agents.store._binding import Binding
 from trio_agents.store._contents import KeyContents
 from trio_agents.store._database import Database, DatabaseFault
+from trio_agents.store._intake import Order, check_is_outermost
 from trio_agents.store._lease import Lease, LeaseLost, Stopped, Summary, new_token
 from trio_agents.store._log import Log
 from trio_agents.store._mail import POLL_SECONDS
 from trio_agents.store._nearby import QUEUE, nearby, wait
 from trio_agents.store._queue import CLAIMED_AT_ONCE, MAX_DEATHS, Claim, Claimer, Offer, Submission
 from trio_agents.store._rows import Writes, reading
-from trio_agents.store._stored_run import Order, StoredRun, check_is_outermost
+from trio_agents.store._stored_run import StoredRun
 from trio_agents.store._tables import id_of, read_value, write_value
 from trio_agents.store._turns import Stamp
 from trio_agents.store._writer import RunEnd

@@ -43,8 +43,8 @@ from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.middleware import Blocked, Guard
 from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
 from trio_agents.store._bound import binding_of
+from trio_agents.store._intake import Order
 from trio_agents.store._nearby import nearby
-from trio_agents.store._stored_run import Order
 from trio_agents.store._worker import Worker, submit
 from trio_agents.testing import ScriptedModel
 
