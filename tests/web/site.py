@@ -99,6 +99,11 @@ SERVED = [
     for each in (AiSdk(), AgUi())
 ]
 outside_serve = pytest.mark.parametrize("site", PLAIN, indirect=True)
+seldom_ag_ui = pytest.mark.parametrize(
+    "site",
+    [PLAIN[0], pytest.param((AgUi(), False), id="ag-ui", marks=pytest.mark.slow)],
+    indirect=True,
+)
 
 
 class Site:

@@ -9,21 +9,24 @@ import trio
 
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
-from tests.web.site import AiSdk, Site, heard, outside_serve, said, texts
+from tests.web.site import AiSdk, Site, heard, said, seldom_ag_ui, texts
 from trio_agents import (
     Agent,
     Budget,
+    Context,
     ContextOverflow,
+    IncompleteResponse,
     ProviderError,
     Refusal,
     Token,
     ToolCall,
     ToolError,
+    stage,
     tool,
 )
 from trio_agents.messages import AssistantMessage, Citation
 from trio_agents.middleware import Blocked, Guard
-from trio_agents.models import Reply
+from trio_agents.models import CallDelta, Reply
 from trio_agents.store import _minutes
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import Chat, redact
@@ -33,7 +36,7 @@ async def history(site, **options):
     return await site.chat.history("ada", "t", **options)
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_history_is_paged_and_no_turn_reads_the_earlier_ones(site, monkeypatch):
     async def read_turns(*given):
         read.append(len(found := await real(*given)))
@@ -54,7 +57,7 @@ async def test_history_is_paged_and_no_turn_reads_the_earlier_ones(site, monkeyp
     assert await history(site) == []
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_threads_are_the_users_own_in_this_chat_and_paged(site):
     p, bot = site.protocol, site.serve(agent("a", "Hi", repeat=True))
     for id in "a", 'b"\ud83d', "c":
@@ -100,7 +103,28 @@ async def test_history_has_a_message_as_its_guard_passed_it(site):
     assert texts(await history(site)) == ["Card ****", "One"]
 
 
-@outside_serve
+async def test_a_question_that_comes_before_the_guard_is_in_the_history(site):
+    @stage
+    async def confirm(text: str, ctx: Context) -> str:
+        await ctx.ask("Sure?", bool)
+        return text
+
+    flow = confirm >> agent("a", "Done")
+    site.serve(flow, approvals=True, middleware=[Guard(input=lambda text: None)])
+    first = await site.say("Hi")
+    assert "Sure?" in str(await history(site))
+    await site.post(site.protocol.answer(first))
+    assert texts(await history(site)) == ["Hi", "Done"]
+
+
+@seldom_ag_ui
+async def test_an_answer_that_the_token_limit_ends_is_marked_as_cut(site):
+    site.serve(agent("a", IncompleteResponse("SECRET")))
+    await site.say("Hi")
+    assert "'ending': 'cut'" in str(await history(site))
+
+
+@seldom_ag_ui
 async def test_a_message_that_no_guard_has_passed_is_not_in_the_history(site):
     async def check(text):
         browser.gone.set()
@@ -130,7 +154,7 @@ async def test_a_message_that_the_model_refuses_is_left_out_from_then_on(site, e
     assert reason.decode() in str(await history(site))
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_a_result_that_is_too_long_is_left_out_but_not_its_call(site):
     tools = [tool(lambda: "HUGE", name="look")]
     bot = site.serve(agent("a", ToolCall("look"), ContextOverflow("No"), "Fine", tools=tools))
@@ -140,7 +164,7 @@ async def test_a_result_that_is_too_long_is_left_out_but_not_its_call(site):
     assert ("look" in sent, "HUGE" in sent) == (True, False)
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_a_refusal_before_the_conversation_takes_nothing_out_of_it(site):
     bot = agent("a", "One", "Two")
     site.serve(agent("first", "x", Refusal("No"), "y") >> bot)
@@ -149,7 +173,7 @@ async def test_a_refusal_before_the_conversation_takes_nothing_out_of_it(site):
     assert heard(bot) == ["x", "One", "y"]
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_a_user_is_told_that_their_quota_is_used_up(site):
     site.serve(agent("a", "One"), middleware=[site.store.quota(Budget(requests=1), per="month")])
     await site.say("Hi")
@@ -181,7 +205,7 @@ async def test_a_thread_outlasts_a_change_of_provider(site, then):
     assert (said(await site.post(body.get(then, approval))), site.paid) == ("New", [5])
 
 
-@outside_serve
+@seldom_ag_ui
 async def test_an_answer_that_was_turned_down_is_marked_as_cut(site):
     def validate(answer):
         if answer == "Bad":
@@ -193,7 +217,27 @@ async def test_an_answer_that_was_turned_down_is_marked_as_cut(site):
     assert (before.count("'cut': True"), "'cut'" in after) == (1, False)
 
 
-@outside_serve
+@seldom_ag_ui
+async def test_a_call_that_a_failed_attempt_left_unfinished_is_closed_once(site):
+    class Flaky(ScriptedModel):
+        has_failed = False
+
+        async def respond(self, request, emit):
+            if self.has_failed:
+                return await super().respond(request, emit)
+            self.has_failed = True
+            await emit(CallDelta("cut", "pay", '{"cen'))
+            raise ProviderError("Cut")
+
+    clerk = site.serve_clerk().replace(model=Flaky(ToolCall("pay", {"cents": 5}), "Done"))
+    site.serve(clerk.retry(2), approvals=True)
+    first = await site.say("Pay")
+    second = await site.post(site.protocol.answer(first))
+    assert [each.body.count(b"did not finish") for each in (first, second)] == [1, 0]
+    assert said(second) == "Done"
+
+
+@seldom_ag_ui
 async def test_each_source_is_sent_once_and_only_the_web_is_linked(site):
     class Citing:
         provider = name = "test"

@@ -8,14 +8,15 @@ import trio
 
 from tests.support.helpers import agent
 from tests.web.browser import Browser, leaving_at
-from tests.web.site import heard, outside_serve, said, texts
+from tests.web.site import heard, said, seldom_ag_ui, texts
 from trio_agents import Agent, CompositionError, Context, ToolCall, tool
 from trio_agents.middleware import Guard
 from trio_agents.store import Store, _database
+from trio_agents.store._tables import KEYS
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import Chat
 
-pytestmark = outside_serve
+pytestmark = seldom_ag_ui
 WORDS = "".join(f"w{number} " for number in range(8))
 
 
@@ -167,6 +168,19 @@ async def test_another_process_goes_on_and_keeps_what_was_shown(
     _, *cut, whole = texts(history)
     assert (whole, "".join([*cut, whole])) == (WORDS, said(browser))
     assert len(cut) == str(history).count("'cut': True") == (end != "drained")
+
+
+async def test_a_page_that_has_more_than_was_stored_is_told_to_resume(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve():
+        browser, database = Browser(), site.store._database
+        nursery.start_soon(lambda: site.say("Hi", browser=browser))
+        await trio.sleep(1.2)
+        await database.transact(lambda c: c.execute(KEYS.update().values(holder=None, expires=0)))
+        await trio.sleep(15)
+        assert (said(browser) != WORDS, b"the reply goes on" in browser.body) == (True, True)
+        assert said(await watch(site.chat)) == WORDS
 
 
 async def test_a_message_that_waits_for_room_is_in_the_history(

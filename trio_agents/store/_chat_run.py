@@ -284,7 +284,7 @@ class ChatRun(StoredRun):
         needs_question, self._needs_question = self._needs_question or not turn.rows, False
         if needs_question and journal.has_replaced_input and self._contents.journal:
             turn.question = self.teller.question(self._stored_input())
-        elif needs_question and is_guarded:
+        elif needs_question and is_guarded and not self._is_answering():
             turn.question = []
         writes, self._dropped = self._dropped, {}
         steps, self._unsealed = self.teller.to_keep(self._unsealed), []
@@ -300,6 +300,11 @@ class ChatRun(StoredRun):
         if self._before is not None:
             self._written |= writes
         return writes
+
+    def _is_answering(self) -> bool:
+        """Whether it has finished or asks something, though no guard may have had its input."""
+        snapshot = self._contents.snapshot
+        return isinstance(self._last, Completed) or bool(snapshot and snapshot.pending)
 
     async def _last_writes(self, state: str) -> Writes:
         if self._told_as != state and self._line is not None:

@@ -94,6 +94,9 @@ class Encoder:
             case events.StageFinished():
                 is_cut = {"completed": False, "failed": True}.get(event.outcome)
                 yield from self._close_span(path, is_cut)
+                for key in self._calls_at[path] if is_cut else ():
+                    if key in self._calls and self._calls[key].arguments is None:
+                        yield from self._give_up(key)
                 yield "stage_finished", "/".join(path)
             case events.OutputRejected():
                 yield from self._close_span(path, True)

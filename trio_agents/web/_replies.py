@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import AsyncIterable, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ from trio_agents.web._response import (
     data_line,
     reader_of,
 )
-from trio_agents.web._steps import Chunks, Outline, Speller, Step
+from trio_agents.web._steps import Chunks, Outline, Speller, Step, to_keep
 from trio_agents.web._teller import OUTDATED, closing, ending_for
 
 BUSY_SECONDS = 1.0
@@ -41,11 +42,17 @@ _SLOW_POLL_SECONDS = 0.25
 _FAREWELL_SECONDS = 1.0
 _SILENT_SECONDS = 5.0
 _BUSY = "This conversation is busy. Wait for its reply, or stop it."
+_PLAINER: dict[type, str] = {Outdated: OUTDATED, Busy: _BUSY}
+"""For the errors whose own words are meant for a programmer."""
 _GOES_ON = "The connection was closed, but the reply goes on. Resume it, or reload the page."
 _FORM = (
     "Post the body as application/json. Another site's page can send any other kind in the "
     "user's name."
 )
+
+
+class _Diverged(Exception):
+    """The page has had steps from a holder that lost its key before it could commit them."""
 
 
 @attrs.define(eq=False, repr=False, slots=False)
@@ -73,9 +80,9 @@ class _Reply(AsgiResponse):
             elif not client.is_gone:
                 self._is_following = False
                 await client.respond(204, b"", {"cache-control": "no-store"})
-        except (Refused, Replaced, Outdated, Busy) as error:
-            reason = {Outdated: OUTDATED, Busy: _BUSY}.get(type(error), str(error))
-            if client.has_started:  # it was a copy, and waited
+        except (Refused, Replaced, Outdated, Busy, _Diverged) as error:
+            reason = _PLAINER.get(type(error), str(error))
+            if client.has_started:  # it has waited, or has diverged
                 await self._fail(reason)
             else:
                 await WholeResponse.of(getattr(error, "status", 409), reason)(scope, receive, send)
@@ -114,6 +121,8 @@ class _Reply(AsgiResponse):
                 self._steps += step[1]
                 await self._start()
                 chunks += await self._begin()
+            elif json.dumps(to_keep(step[1])) != json.dumps(to_keep(self._steps)):
+                raise _Diverged(_GOES_ON)
         await self._client.write(b"".join(map(data_line, chunks)))
 
     async def _begin(self) -> list[Any]:

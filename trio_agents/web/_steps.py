@@ -178,16 +178,17 @@ class Speller(Spelling):
     def begin(self, steps: Sequence[Step], is_behind: bool = False) -> Chunks:
         """Start, and send whatever the page lacks of the reply so far.
 
-        A page that decides has all up to the question. If it was cut off and posts again, it has
+        A page that decides has all up to that pause. If it was cut off and posts again, it has
         more, and if the stream ``is_behind`` the page, it may have some of those that follow.
         """
         self.outline.id = Outline(steps).id
         yield from self.start()
         ids = {verdict.id for verdict in self._post.verdicts}
-        asks = [
-            at for at, step in enumerate(steps) if step[0] == "call_asked" and ids & {*step[1:3]}
-        ]
-        known = max(asks, default=len(steps) if ids else -1) + 1
+        known, is_asked = len(steps) if ids else 0, False
+        for count, (name, *fields) in enumerate(steps, 1):
+            is_asked |= name == "call_asked" and not ids.isdisjoint(fields[:2])
+            if is_asked and name == "paused":
+                known, is_asked = count, False
         list(self.spell(steps[:known]))
         yield from self.spell(steps[known:])
         if not is_behind:

@@ -17,6 +17,7 @@ from trio_agents._values.errors import (
     Blocked,
     CompositionError,
     ContextOverflow,
+    IncompleteResponse,
     ProviderError,
     Refusal,
 )
@@ -34,6 +35,7 @@ from trio_agents.web._screen import WORD, PageScreen, View, first_cause, redact
 from trio_agents.web._steps import Outline, Step, Steps, to_keep
 
 OUTDATED = "The assistant has been updated since, so this cannot go on. Send a new message."
+_RENEWS = {"day": "at midnight, UTC", "month": "on the first of the month"}
 _LEFT_OUT = "It has been left out of the conversation."
 # The provider's own words may hold anything, so they stay on the server.
 _REASONS: dict[type[Exception], str] = {
@@ -180,6 +182,8 @@ def ending_for(error: Exception, message: object = None) -> tuple[str, str, obje
     """The mark and the reason for a reply that has failed. ``message`` is the view's."""
     if isinstance(error, Stopped):
         return "stopped", RUN_STOPPED, None
+    if isinstance(first_cause(error), IncompleteResponse):
+        return "cut", RUN_CUT, message
     reason = RUN_FAILED
     if (refusal := PageTeller.refusal(error)) is not None:
         reason = next(words for kind, words in _REASONS.items() if isinstance(refusal, kind))
@@ -188,7 +192,7 @@ def ending_for(error: Exception, message: object = None) -> tuple[str, str, obje
     elif isinstance(error, Outdated):
         reason = OUTDATED
     elif per := getattr(first_cause(error), "quota", None):
-        reason = f"You have used up your allowance for this {per}."
+        reason = f"You have used up your allowance for this {per}. It renews {_RENEWS[per]}."
     return "failed", reason, message
 
 

@@ -24,6 +24,10 @@ def make_app(**options):
     async def talk(request: Request):
         return CHATS["chat"].respond(await request.json(), user="ada")
 
+    @app.get("/chat")
+    async def threads():
+        return await CHATS["chat"].threads("ada")
+
     @app.get("/chat/{id}/stream")
     async def watch(id: str):
         return CHATS["chat"].watch("ada", id)

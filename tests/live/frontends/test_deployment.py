@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import httpx2
 import pytest
 
 from tests.live.postgres import postgres  # noqa: F401
@@ -118,6 +119,8 @@ def test_a_post_to_the_other_worker_stops_a_reply_that_nobody_watches(site, page
     page("open", site.urls[1], "moved on")
     assert page("say", "2")[-1][-1] == words(2)
     assert [part[-1] for part in page("reload")] == ["3 stall left", words(3), "2", words(2)]
+    newest = httpx2.get(site.url).json()[0]
+    assert (newest["id"], newest["title"]) == ("moved on", "3 stall left")
 
 
 @pytest.mark.parametrize(
