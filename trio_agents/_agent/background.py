@@ -21,7 +21,7 @@ import attrs
 import trio
 
 from trio_agents._agent.conversation import Conversation
-from trio_agents._agent.toolsets import BLOCK, Block
+from trio_agents._agent.toolsets import TASKS, Block
 from trio_agents._journal.record import MISSING, Record, Stored
 from trio_agents._journal.storing import recall
 from trio_agents._run.context import Context, current_invocation
@@ -33,9 +33,6 @@ from trio_agents._values.errors import ContinuationError, ToolError
 from trio_agents._values.messages import ToolCall, new_call_id
 
 _CANCELLED = "The task was cancelled before it finished. What it had done by then is not undone."
-
-TASKS = f"{BLOCK}tasks"
-"""The key of the record under which an agent keeps them."""
 
 WINDING_UP: ContextVar[object] = ContextVar("winding up", default=None)
 """The slot of a conversation that another run is to go on with, and whose tasks must first end."""

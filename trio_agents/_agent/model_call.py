@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from trio_agents._agent.conversation import Conversation, Draft
-from trio_agents._agent.output import Output
+from trio_agents._agent.output import Output, PartialReader
 from trio_agents._format import events
 from trio_agents._run import budgets
 from trio_agents._run import middleware as hooks
@@ -49,7 +49,7 @@ _COUNTS = (
 )
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, slots=False)
 class ModelCaller:
     invocation: Invocation
     conversation: Conversation
@@ -72,35 +72,36 @@ class ModelCaller:
         """
         reply = await self._with_retries(request)
         sent = self._answered or request  # a middleware may have answered by itself
-        if sent.model.provider != self.model.provider:
+        if sent.model is not self.model and sent.model.provider != self.model.provider:
             home = self.conversation.state.swapped_from or self.model.provider
             self.conversation.change(swapped_from=home)
         self.model = sent.model
-        reply = with_call_ids(reply)
-        if reply.stop == "length" and reply.message.tool_calls:
+        calls = reply.message.tool_calls
+        if reply.stop == "length" and calls:
             reply = attrs.evolve(reply, message=_bare(reply.message, _CUT_OFF))
         elif reply.stop in ("length", "refusal"):
             raise self._reject(sent, reply)
         continuation = sent.continuation
         if continuation.provider is None:
             continuation = attrs.evolve(continuation, provider=sent.model.provider)
-        self.conversation.accept(continuation, reply.message, self._withheld(sent, reply, tools))
+        withheld = self._withheld(sent, calls, tools) if calls else ()
+        self.conversation.accept(continuation, reply.message, withheld)
         self.invocation.save_state()
-        if not reply.message.tool_calls:  # or else `run_calls` saves it, together with the calls
+        if not calls:  # or else `run_calls` saves it, together with the calls
             await self.invocation.run.checkpoint()
         self.invocation.end_grant()
         return reply
 
-    def _withheld(self, sent: Request, reply: Reply, tools: Iterable[str]) -> tuple[str, ...]:
-        calls = reply.message.tool_calls
-        if not calls:
-            return ()
+    def _withheld(
+        self, sent: Request, calls: Sequence[ToolCall], tools: Iterable[str]
+    ) -> tuple[str, ...]:
         sent = self._sent or sent
         allowed = set() if sent.settings.tool_choice == "none" else {t.name for t in sent.tools}
-        if self._called is not None:  # a call that a middleware has put in is not the model's
-            allowed |= {call.name for call in calls} - {call.name for call in self._called}
+        called = [call.name for call in calls]
+        if self._called not in (None, calls):  # what a middleware has put in is not the model's
+            allowed |= set(called) - {call.name for call in self._called or ()}
         # What was called counts too, since a tool set may have it by the time the turn resumes.
-        names = dict.fromkeys([*tools, *[call.name for call in calls]])
+        names = dict.fromkeys([*tools, *called])
         return tuple([name for name in names if name not in allowed])
 
     async def _with_retries(self, request: Request) -> Reply:
@@ -130,7 +131,8 @@ class ModelCaller:
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"A request middleware returned {reply!r:.80}. It must return a Reply.")
-        return reply
+        # `_send` has seen to the ids, unless a hook has made the reply anew.
+        return with_call_ids(reply) if self.invocation.layers("request") else reply
 
     async def _attempt(self, request: Request) -> Reply:
         invocation = self.invocation
@@ -378,10 +380,8 @@ class PartialReceiver(Receiver):
     def __init__(
         self, invocation: Invocation, conversation: Conversation, draft: Draft, output: Output
     ) -> None:
-        from trio_agents._agent import output as partial  # which imports jiter
-
         super().__init__(invocation, conversation, draft)
-        self._reader = partial.PartialReader(is_wrapped=output.is_wrapped)
+        self._reader = PartialReader(is_wrapped=output.is_wrapped)
 
     async def emit(self, delta: Delta) -> None:
         await super().emit(delta)

@@ -14,7 +14,7 @@ from trio_agents._convert.annotations import plain
 from trio_agents._convert.bounds import is_rule, notes_of
 from trio_agents._convert.jsonable import Invalid
 from trio_agents._convert.schema import Schema, is_object, moved_to
-from trio_agents._stages.callables import schema_of
+from trio_agents._values.checks import schema_of
 
 # Providers want an object at the top, so anything else is asked for under this key.
 WRAPPER = "value"
@@ -23,7 +23,7 @@ WRAPPER = "value"
 _FENCE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\r?$", re.MULTILINE)
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Output:
     kind: Any
     schema: Schema | None

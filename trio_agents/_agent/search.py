@@ -21,9 +21,9 @@ _MAX_QUERIES = 10
 _MAX_FOUND = 5  # for each query
 _WEIGHT_OF_A_NAME = 3
 _STEM = 5  # so that "create" finds "creating"
-_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
+_HUMP = "(?<=[a-z])(?=[A-Z])"
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[^\W_\u3040-\u9fff]+|[^\W_]")
+_WORD = r"[^\W_\u3040-\u9fff]+|[^\W_]"  # slow to compile, so not on import
 
 
 def search_tools(tools: Iterable[Callable[..., Any] | ToolSet]) -> ToolSet:
@@ -111,5 +111,5 @@ def _best(index: dict[str, tuple[set[str], set[str]]], query: str) -> list[str]:
 
 
 def _words(text: str) -> set[str]:
-    words = _WORD.findall(_HUMP.sub(" ", text).casefold())
+    words = re.findall(_WORD, re.sub(_HUMP, " ", text).casefold())
     return {word.removesuffix("s")[:_STEM] for word in words}

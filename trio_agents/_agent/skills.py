@@ -150,8 +150,8 @@ _NAME = "SKILL.md"
 _DISABLE = "disable-model-invocation"
 _POLICY = "agents/openai.yaml"
 _NO = ("", "false", "no", "off", "0")
-_FIELD = re.compile(r"([\w-]+)\s*:(?:\s+(.*))?")
-_BLOCK_SIGN = re.compile(r"[|>][-+\d]{0,2}([ \t]+#.*)?")
+_FIELD = r"([\w-]+)\s*:(?:\s+(.*))?"
+_BLOCK_SIGN = r"[|>][-+\d]{0,2}([ \t]+#.*)?"
 _SKIPPED = ("__pycache__", "node_modules")
 
 
@@ -246,7 +246,7 @@ def _take_bare_values(lines: list[str]) -> tuple[list[str], dict[str, str]]:
     left = []
     values = {}
     for first, *rest in _fields(lines):
-        field = _FIELD.fullmatch(first.rstrip())
+        field = re.fullmatch(_FIELD, first.rstrip())
         if field is None or not _is_bare(field[1], field[2] or "", rest):
             left += [first, *rest]
             continue
@@ -275,7 +275,7 @@ def _is_bare(key: str, value: str, rest: list[str]) -> bool:
     if value[0] in "[{":
         # `[file] [line]` and `[Beta] Does it` are text. A list that is never closed is a slip.
         return any(sign in line for line in [value, *rest] for sign in "]}")
-    return value[0] not in "\"'" and not _BLOCK_SIGN.fullmatch(value)
+    return value[0] not in "\"'" and not re.fullmatch(_BLOCK_SIGN, value)
 
 
 def _import_yaml() -> Any:

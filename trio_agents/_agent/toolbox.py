@@ -8,13 +8,12 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from trio_agents._agent.background import TASKS, BackgroundTasks
 from trio_agents._agent.skills import Skill, skill_set
-from trio_agents._agent.toolsets import Block, ToolSet, as_tool, listed
+from trio_agents._agent.toolsets import TASKS, Block, ToolSet, as_tool, listed
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Invocation
 from trio_agents._stages.combinators import Errors
@@ -25,10 +24,13 @@ from trio_agents._values.callbacks import call
 from trio_agents._values.errors import CompositionError
 from trio_agents._values.requests import ToolSpec
 
+if TYPE_CHECKING:
+    from trio_agents._agent.background import BackgroundTasks
+
 _warn_once = functools.lru_cache(maxsize=1024)(logging.getLogger("trio_agents.mcp").warning)
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Offer:
     """What the model may use in one turn."""
 
@@ -133,6 +135,8 @@ class Toolbox:
 
     @contextlib.asynccontextmanager
     async def _entered(self, agent: Invocation) -> AsyncIterator[OpenToolbox]:
+        from trio_agents._agent.background import BackgroundTasks  # which most programs never need
+
         async with contextlib.AsyncExitStack() as stack:
             offers = [await _enter(each, agent, stack) for each in self._sets]
             # Last, so that the tasks end before anything that they may be using.

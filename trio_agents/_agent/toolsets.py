@@ -41,7 +41,7 @@ def as_tool(function: Callable[..., Any]) -> Tool:
     return tool(function)
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class ToolSet:
     """What `toolset` makes. It has a ``block`` that yields an offer, or else just an ``offer``.
 
@@ -151,3 +151,5 @@ def _holds_only(group: BaseException, error: BaseException) -> bool:
 
 BLOCK = "#block:"
 """Starts the key of a `Block`'s record."""
+TASKS = f"{BLOCK}tasks"
+"""The key of the record under which an agent keeps its background tasks."""

@@ -18,7 +18,7 @@ from trio_agents._values.usage import Usage
 _LOCAL = {"local": True}
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class _Event:
     agent: str
     """The name of the stage that it comes from."""
@@ -26,6 +26,11 @@ class _Event:
     """The way from the root to one invocation of that stage, and to no other."""
     time: float = attrs.field(factory=time.time, kw_only=True, eq=False, repr=False)
     """When it happened, in seconds since the Unix epoch."""
+
+    def __repr__(self) -> str:
+        # Once for all: to make one for each class would take a hundredth of the time to start.
+        names = [field.name for field in attrs.fields(type(self)) if field.repr]
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
     def to_jsonable(self) -> dict[str, Any]:
         """The fields as JSON data, with the class's name under ``"type"``.
@@ -51,7 +56,7 @@ def _shown(value: object) -> object:
     return repr(value)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class StageStarted(_Event):
     """A stage has been invoked.
 
@@ -64,7 +69,7 @@ class StageStarted(_Event):
     """Whether its output is not the flow's, as a draft's or a tool's is not."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class StageFinished(_Event):
     """A stage has ended, and so has everything under it."""
 
@@ -79,7 +84,7 @@ class StageFinished(_Event):
     """``None`` unless it failed."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class RequestStarted(_Event):
     """A request will be sent, or a coding CLI launched, once the reader asks for the next event."""
 
@@ -87,7 +92,7 @@ class RequestStarted(_Event):
     """As ``"provider:name"``."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class RequestFinished(_Event):
     """A whole reply has come. It is in the session's continuation and usage."""
 
@@ -97,7 +102,7 @@ class RequestFinished(_Event):
     """The sources that the reply cites."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Retrying(_Event):
     """A request failed before any output, and will be sent again after ``delay`` seconds."""
 
@@ -105,14 +110,14 @@ class Retrying(_Event):
     delay: float
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Token(_Event):
     """The next piece of an answer, never empty."""
 
     text: str
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Partial(_Event):
     """A typed answer so far. Only a session with ``partial=True`` has these.
 
@@ -124,21 +129,21 @@ class Partial(_Event):
     """JSON data that has not been checked. Its last string or number may be unfinished."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class OutputRejected(_Event):
     """The answer so far was turned down, and another follows. Only with ``partial=True``."""
 
     reason: str
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Reasoning(_Event):
     """The next piece of a model's reasoning, never empty."""
 
     text: str
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class ToolCallDelta(_Event):
     """The next piece of a tool call's arguments, as JSON text."""
 
@@ -147,7 +152,7 @@ class ToolCallDelta(_Event):
     fragment: str
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class ToolStarted(_Event):
     """A tool will run once the reader asks for the next event. A CLI's own is only reported.
 
@@ -161,7 +166,7 @@ class ToolStarted(_Event):
     """What was decided, if the call needed approval."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class ToolFinished(_Event):
     """A tool has returned ``result``, or the model is given it as an error."""
 
@@ -172,14 +177,14 @@ class ToolFinished(_Event):
     is_error: bool
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Progress(_Event):
     """What a function or a tool gave to `Context.emit`."""
 
     value: Any
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Completed(_Event):
     """The last event of a run that succeeded."""
 
@@ -187,14 +192,14 @@ class Completed(_Event):
     usage: Usage
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Failed(_Event):
     """The last event of a run that failed. A session's next read raises ``error``."""
 
     error: Exception
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Paused(_Event):
     """The last event of a run that paused."""
 

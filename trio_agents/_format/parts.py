@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import attrs
 
-from trio_agents._values.approvals import PendingCall, Ruling, in_order
+from trio_agents._values.approvals import PendingCall, Ruling
 from trio_agents._values.budget import Budget
 from trio_agents._values.continuation import AgentState, Continuation
 from trio_agents._values.errors import ContinuationError
@@ -31,7 +31,7 @@ HEADER = "header"
 P = TypeVar("P")
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Header:
     """What the run was started with."""
 
@@ -48,7 +48,7 @@ class Header:
         return HEADER
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class EntryPart:
     """An invocation. The parts below belong to one, which they name by its ``id``."""
 
@@ -66,7 +66,7 @@ class EntryPart:
         return self.id
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class OutputPart:
     """The output of a combinator's finished child, in the form of `values.store`."""
 
@@ -79,7 +79,7 @@ class OutputPart:
         return output_slot(self.entry, self.position)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class StatePart:
     """An agent's state, or the conversation that a finished agent left to its caller."""
 
@@ -91,7 +91,7 @@ class StatePart:
         return f"{self.entry}/state"
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class NotePart:
     entry: str
     key: str
@@ -102,7 +102,7 @@ class NotePart:
         return f"{self.entry}/note/{_digest(self.key)}"
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class SentPart:
     entry: str
     index: int
@@ -113,7 +113,7 @@ class SentPart:
         return f"{self.entry}/sent/{self.index}"
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class PendingPart:
     call: PendingCall
     index: int = attrs.field(eq=False)
@@ -124,7 +124,7 @@ class PendingPart:
         return pending_slot(self.call.id)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class RulingPart:
     call_id: str
     ruling: Ruling
@@ -134,7 +134,7 @@ class RulingPart:
         return ruling_slot(self.call_id)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class JobPart:
     job: Job
 
@@ -193,7 +193,8 @@ class Contents:
 
     @functools.cached_property
     def pending(self) -> tuple[PendingCall, ...]:
-        return in_order((part.call, part.index) for part in self.all(PendingPart))
+        parts = sorted(self.all(PendingPart), key=lambda part: (part.call.path, part.index))
+        return tuple(part.call for part in parts)
 
     @functools.cached_property
     def places(self) -> dict[str, int]:

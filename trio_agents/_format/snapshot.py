@@ -12,7 +12,7 @@ import attrs
 from trio_agents._convert.annotations import field_names, is_record
 from trio_agents._convert.jsonable import copy_json, jsonable
 from trio_agents._convert.shown import shown
-from trio_agents._format import document, values
+from trio_agents._format import values
 from trio_agents._format.parts import ROOT, Changes, Contents, RulingPart, details, pending_slot
 from trio_agents._values.approvals import PendingCall, Ruling
 from trio_agents._values.errors import ContinuationError
@@ -111,6 +111,8 @@ class Snapshot:
 
         It resumes the same after any store that keeps the JSON's meaning, such as ``jsonb``.
         """
+        from trio_agents._format import document  # which most programs never need
+
         return document.write(self._contents)
 
     @classmethod
@@ -124,6 +126,8 @@ class Snapshot:
         that is, with its arguments and those attributes that can be stored; its ``__init__`` is not
         run. If it cannot be made that way, its stage runs again.
         """
+        from trio_agents._format import document
+
         return Snapshot(document.read(data))
 
     def _find(self, call_id: str) -> PendingCall:

@@ -27,6 +27,7 @@ from trio_agents._values.usage import Usage
 Known = Mapping[str, Any]
 
 _OUR_MODULES = re.compile(r"^trio_agents\.(_?[a-z]\w*\.)+")
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _STANDARD: dict[str, Any] = {cls.__name__: cls for cls in (*STRINGS, File, Usage)}
 
@@ -111,7 +112,7 @@ def digest(value: object, *, otherwise: Callable[[object], object] = refuse) -> 
     def other(value: object) -> object:
         return store(value, {}) if isinstance(value, range) else otherwise(value)
 
-    text = json.dumps(jsonable(value, tagged=True, otherwise=other), sort_keys=True)
+    text = _sorted_json(jsonable(value, tagged=True, otherwise=other))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -27,7 +27,7 @@ BUT_FIRST = slice(1, None)
 BUT_LAST = slice(-1)
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Traits:
     """All that the rest of the library knows of one kind of combinator."""
 
@@ -85,7 +85,10 @@ class Node:
     """What it has in common with its renamed and changed copies."""
 
     def __attrs_post_init__(self) -> None:
-        check_name(self.name)
+        if not isinstance(self.name, str) or not self.name:
+            raise CompositionError(
+                f"A stage's name must be a string, and not empty; got {self.name!r:.80}."
+            )
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}>"
@@ -199,11 +202,6 @@ class Node:
             return False
         ours = {holder.origin for holder in self.conversation.holders()}
         return any(holder.origin in ours for holder in callee.holders())
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or not name:
-        raise CompositionError(f"A stage's name must be a string, and not empty; got {name!r:.80}.")
 
 
 # Names in concurrent branches must differ, so that their events can be told apart.

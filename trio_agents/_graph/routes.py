@@ -14,7 +14,7 @@ from trio_agents._graph.node import Node
 from trio_agents._values.errors import CompositionError, OutputError
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Routes:
     _cases: dict[Any, int]
     """A class, a ``TypedDict`` or a one-value ``Literal``, and the index of its target."""

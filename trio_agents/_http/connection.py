@@ -44,6 +44,10 @@ class Line(Protocol):
         """More of the body, or nothing at its end."""
 
     @property
+    def is_ready(self) -> bool:
+        """Whether `receive` is known not to wait."""
+
+    @property
     def is_spent(self) -> bool:
         """Whether the whole body has been received."""
 
@@ -70,13 +74,14 @@ def _can_be_spared(descriptor: int) -> bool:
 
 
 class Tcp(trio.abc.Stream):
-    """To go under `trio.SSLStream`, or by itself. It differs from `trio.SocketStream` in two ways.
+    """To go under `trio.SSLStream`, or by itself. It differs from `trio.SocketStream` thus:
 
     - It notes a failed write, and does not raise it. A server may answer before it has the whole
       request, and then hang up or stop reading. That answer is still there to read, but an
       ``SSLStream`` that has seen a write fail, or be cancelled, refuses to.
     - It waits before it reads. Between tokens a socket is nearly always empty, and trying it first
       costs a system call and an exception.
+    - A write that need not wait lets no other task run, since ``SSLStream`` has just done that.
     """
 
     def __init__(self, stream: trio.SocketStream) -> None:
@@ -97,7 +102,6 @@ class Tcp(trio.abc.Stream):
                     await self.wait_send_all_might_not_block()
             except OSError as error:
                 self.write_error = OSError(*error.args)  # a copy, with no traceback to this frame
-        await trio.lowlevel.cancel_shielded_checkpoint()
 
     def stop_writing(self) -> None:
         """Drop whatever is being sent, and whatever is sent later."""
@@ -190,6 +194,10 @@ class TcpLine:
             if body or parser.is_complete:
                 return body
             await self._read()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._parser.is_ready
 
     @property
     def is_spent(self) -> bool:
@@ -307,6 +315,8 @@ class TcpLine:
             await self._stream.send_all(data)
         except trio.BrokenResourceError as error:
             raise httpx2.WriteError(str(error.__cause__ or error)) from error
+        if self._stream is self._tcp:
+            await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def _read(self) -> int:
         try:
@@ -320,6 +330,7 @@ class TcpLine:
 class SocksLine:
     """One connection through a SOCKS proxy, on httpx2's own transport. See `Line`."""
 
+    is_ready = False
     _body: Chunks
     _descriptor: int
 
@@ -357,6 +368,8 @@ class Chunks:
     httpx2 passes a body up through several async generators, and closing the top one does not close
     those below it. An exception that comes up from the bottom does unwind them all.
     """
+
+    is_ready = False
 
     def __init__(self, response: httpx2.Response, chunks: AsyncGenerator[bytes]) -> None:
         self.is_spent = False

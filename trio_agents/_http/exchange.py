@@ -26,7 +26,7 @@ _HEADERS = {"user-agent": "trio-agents", "accept-encoding": "identity"}
 _IPV6_ZONE = re.compile(r"%[^]]*(?=])")
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Streamed:
     """A request's body that is never whole in memory.
 

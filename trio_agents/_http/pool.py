@@ -184,6 +184,10 @@ class Body(httpx2.AsyncByteStream):
         self._may_keep = may_keep
 
     @property
+    def is_ready(self) -> bool:
+        return self._line is not None and self._line.is_ready
+
+    @property
     def is_spent(self) -> bool:
         return self._line is None or self._line.is_spent
 

@@ -17,8 +17,8 @@ from trio_agents._secrets import SHORTEST, blank, secrets_in
 
 _LONGEST_TEXT = 10_000
 _BASE64 = re.compile(r"(data:[^,]{0,200},)?[\w+/=-]{80,}", re.ASCII)
-_REPLY_ID = re.compile(rb'"(?:id|responseId)": ?"([!#-~]{1,200})"')
-_REQUEST_ID = re.compile(r"(^|-)request-?id$")
+_REPLY_ID = rb'"(?:id|responseId)": ?"([!#-~]{1,200})"'
+_REQUEST_ID = r"(^|-)request-?id$"
 
 _numbers = itertools.count(1)
 
@@ -87,12 +87,12 @@ class RequestLog:
         self._write(f"{method} {shown_url(self._url)} {self._show(body)}".rstrip())
 
     def response(self, status: int, headers: Mapping[str, str]) -> None:
-        ids = [f", {name} {value!r}" for name, value in headers.items() if _REQUEST_ID.search(name)]
+        ids = [f", {name} {headers[name]!r}" for name in headers if re.search(_REQUEST_ID, name)]
         self._write(f"HTTP {status}{''.join(ids)}")
 
     def reply(self, start: bytes | bytearray) -> None:
         """Give the id that the provider put in the ``start`` of its reply, if there is one."""
-        found = _REPLY_ID.search(start)
+        found = re.search(_REPLY_ID, start)
         if found:
             self._write(f"reply {found[1].decode()}")
 

@@ -45,6 +45,7 @@ _ERROR_SECONDS = 5.0
 _LINGER_SECONDS = 0.25
 _LEFTOVER_BYTES = 64 * 1024
 _CHUNKS_BEFORE_WATCHDOG = 8  # its task costs about as much as their cancel scopes
+_NO_BLOCK = contextlib.nullcontext()
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
@@ -139,8 +140,8 @@ class Server:
     # What a subclass may change.
 
     def sending(self) -> contextlib.AbstractContextManager[object]:
-        """Around each send, to put into words what ``client`` raises of its own."""
-        return contextlib.nullcontext()
+        """Around each send by ``client``, to put into words what that raises of its own."""
+        return _NO_BLOCK
 
     def log(self, url: httpx2.URL, headers: Mapping[str, str]) -> RequestLog | None:
         return None
@@ -263,7 +264,7 @@ class Response:
             url = url.copy_with(userinfo=userinfo)
         self.status = 0
         try:
-            with server.sending():
+            with _NO_BLOCK if server.client is None else server.sending():
                 raw = await send(
                     method,
                     url,
@@ -380,7 +381,8 @@ class Response:
 
     async def receive(self) -> bytes:
         """More of the body, or nothing at its end."""
-        with trio.move_on_at(self._next_deadline()):
+        # A cancel scope costs as much as decoding several tokens.
+        with _NO_BLOCK if self._body.is_ready else trio.move_on_at(self._next_deadline()):
             try:
                 return await self._body.receive()
             except httpx2.RequestError as error:

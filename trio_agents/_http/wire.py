@@ -97,6 +97,11 @@ class ResponseParser:
         return b""
 
     @property
+    def is_ready(self) -> bool:
+        """Whether `take` has something to give, if only the end."""
+        return self.is_complete or bool(self._pieces)
+
+    @property
     def is_spent(self) -> bool:
         """Whether the whole body has been taken."""
         return self.is_complete and not self._pieces

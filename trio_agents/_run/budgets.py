@@ -101,10 +101,9 @@ def exhausted(meters: tuple[Meter, ...], resource: Resource) -> Meter | None:
 
 
 def exceeded(meter: Meter) -> BudgetExceeded:
-    return overrun(
+    return meter.overrun(
         f"The Budget({meter.unit}={meter.limit}) of {meter.owner!r} is used up. "
-        "Raise that limit, or give the task less to do.",
-        meter.depth,
+        "Raise that limit, or give the task less to do."
     )
 
 

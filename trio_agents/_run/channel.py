@@ -42,7 +42,7 @@ class Channel:
         """Queue ``event``, and say whether the producer must now `wait_for_room`."""
         if self.closed:
             return False
-        if self._reader:
+        if not self.events and self._reader:  # who sleeps only while there are none
             self._reader.unpark()
         self.events.append(event)
         return len(self.events) >= CAPACITY

@@ -83,7 +83,8 @@ class SharedConversation:
         above = record
         while above is not self.record and above.parent is not None:
             above = above.parent
-            if above.state and _has_conversation(above) and above not in self._stand_ins:
+            is_function = above.stage is not None and above.stage.conversation is not None
+            if above.state and is_function and above not in self._stand_ins:
                 return above.state
         return AgentState(self.given or EMPTY)
 
@@ -202,10 +203,6 @@ class SharedConversation:
                 yield
             finally:
                 del self._listeners[scope]
-
-
-def _has_conversation(record: Record) -> bool:
-    return record.stage is not None and record.stage.conversation is not None
 
 
 def speaker_of(record: Record) -> Record | None:

@@ -42,7 +42,6 @@ from typing import Any, Self
 
 import trio
 from trio.lowlevel import ParkingLot, enable_ki_protection
-from trio_util import AsyncValue
 
 from trio_agents._nursery import open_nursery
 from trio_agents._run.waits import Idle, Standstill
@@ -64,9 +63,15 @@ class Pause:
     def __init__(self) -> None:
         self.is_requested = False
         """Whether each stage is to park before its next effect."""
-        self.count = AsyncValue(0)
+        self.count = 0
         self.loose_calls = 0
         self.idle: set[Idle] = set()
+        self._changed = ParkingLot()
+
+    def add(self, units: int) -> None:
+        self.count += units
+        if units and self._changed:
+            self._changed.unpark_all()
 
     async def wait_until_still(self, root: Work, expects_more: Callable[[], bool]) -> None:
         """Return, without a checkpoint after it, at a moment when the run can go no further."""
@@ -77,32 +82,34 @@ class Pause:
             if not await self._is_still(root):
                 busy_since = _warn_of_slow(root, busy_since)
                 with trio.move_on_after(interval):
-                    await self.count.wait_transition(lambda count, _: count == 0)
+                    await self._changed.park()
+                    while self.count:
+                        await self._changed.park()
                 interval = min(2 * interval, _LOOK_SECONDS)
                 continue
             if self.loose_calls == 0:
                 return
             with trio.move_on_after(APPROVED_LOOSE_SECONDS if expects_more() else LOOSE_SECONDS):
-                await self.count.wait_transition()
+                await self._changed.park()
                 continue
             if await self._is_still(root):
                 return
 
     async def _is_still(self, root: Work) -> bool:
-        if self.count.value == 0:
+        if self.count == 0:
             return root.is_open
         waits = self._dead_ends(root)
         if not waits:
             return False
         for _ in range(2):  # a task that has just been woken gets its turn, and leaves its wait
             await trio.lowlevel.checkpoint()
-        return root.is_open and (self.count.value == 0 or self._dead_ends(root) == waits)
+        return root.is_open and (self.count == 0 or self._dead_ends(root) == waits)
 
     def _dead_ends(self, root: Work) -> set[object]:
         """The waits that the work is in, if all of them lead nowhere. Otherwise none."""
         works = root.walk()
         busy = [work for work in works if work.is_busy]
-        if len(busy) < self.count.value:  # the rest are holds
+        if len(busy) < self.count:  # the rest are holds
             return set()
         parked = {work.task for work in works if work.is_open} - {work.task for work in busy}
         idle = [
@@ -161,7 +168,7 @@ class Work:
         self._pause.loose_calls += self.is_loose
         parent = self.parent
         if parent is None or not parent.is_busy:
-            self._pause.count.value += 1
+            self._pause.add(1)
         if parent is not None:
             parent.children.add(self)
 
@@ -172,11 +179,11 @@ class Work:
         if parent is not None:
             parent.children.remove(self)
         if parent is None or not parent.is_busy:
-            self._pause.count.value -= 1
+            self._pause.add(-1)
 
     def hold(self, units: int = 1) -> None:
         self.holds += units
-        self._pause.count.value += units
+        self._pause.add(units)
 
     def release(self, units: int = 1) -> None:
         self.hold(-units)
@@ -184,7 +191,7 @@ class Work:
     def set_parked(self, is_parked: bool) -> None:
         was_busy = self.is_busy
         self._is_parked = is_parked
-        self._pause.count.value += self.is_busy - was_busy
+        self._pause.add(self.is_busy - was_busy)
 
     @contextlib.contextmanager
     def beside_parent(self) -> Iterator[None]:
@@ -206,7 +213,7 @@ class Work:
     def _stand_aside(self, parent: Work, is_aside: bool) -> None:
         was_busy = parent.is_busy
         parent._set_aside += 1 if is_aside else -1
-        self._pause.count.value += parent.is_busy - was_busy
+        self._pause.add(parent.is_busy - was_busy)
         self.set_parked(is_aside)
 
     def is_all_parked(self) -> bool:
@@ -243,15 +250,13 @@ class Work:
         return nursery is None or nursery in self.own_nurseries()
 
 
-# The nursery in which the library runs stages at once, keeping the count of work exact.
-#
-# A task that has been started, but has not had its first turn, is work. So is a failure or a win,
-# until its nursery has closed and the parent can act on it. Without a hold for each, a
-# parked sibling would find the count at zero in between, and pause a run that has more to do.
-
-
 class Branches:
-    """Like `open_nursery`. Its body, which starts the branches, is work except in `next_end`."""
+    """The nursery in which the library runs stages at once, keeping the count of work exact.
+
+    Its body, which starts the branches, is work except in `next_end`. So is a task that has not had
+    its first turn, and a failure or a win until the parent can act on it. Without a hold for each,
+    a parked sibling would find the count at zero in between, and pause a run that has more to do.
+    """
 
     def __init__(self, work: Work) -> None:
         self.running = 0

@@ -52,13 +52,13 @@ class Run:
         # A guard may be asking a model about the input, which is not to be stored before it passes.
         if ASIDE.get() and not (self.checkpoints.has_header or self.journal.jobs):
             return
-        self.pause.count.value += 1
+        self.pause.add(1)
         try:
             await self.checkpoints.save()
         except Exception as error:
             await self.abort(error)
         finally:
-            self.pause.count.value -= 1
+            self.pause.add(-1)
 
     def save_soon(self) -> None:
         """Save what has just happened outside the run, without waiting for its next effect."""

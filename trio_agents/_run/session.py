@@ -50,14 +50,12 @@ class Producer:
         self._channel = channel
         self._manager = open_nursery()
         self._nursery = await self._manager.__aenter__()
-        # A scope of its own, so that ending it never touches the reader.
-        self._scope = trio.CancelScope()
         self._nursery.start_soon(self._produce, self.start, name=self.flow.name)
 
     async def close(self) -> None:
         """Cancel the run unless it has ended, and wait until all of it has."""
         if self.ending is None:
-            self._scope.cancel()
+            self._nursery.cancel_scope.cancel()  # which the reader's code has left by now
             invocation = self.started().invocation
             invocation.run.guests.dismiss(invocation.work)
         self._channel.close()
@@ -153,19 +151,18 @@ class Producer:
     async def _produce(self, start: Start) -> None:
         invocation = start.invocation
         where = invocation.stage.name, invocation.path
-        with self._scope:
-            try:
-                self.ending = Completed(*where, await self.perform(start), self.usage())
-            except Exception as error:
-                if isinstance(error, RunPaused) and error is invocation.run.ending:
-                    self.ending = Paused(*where, error.snapshot)
-                else:
-                    self.ending = Failed(*where, error)
-            finally:
-                self._is_over = True
-                if self._watching is not None:
-                    self._watching.cancel()
-            self._channel.put(self.ending)
+        try:
+            self.ending = Completed(*where, await self.perform(start), self.usage())
+        except Exception as error:
+            if isinstance(error, RunPaused) and error is invocation.run.ending:
+                self.ending = Paused(*where, error.snapshot)
+            else:
+                self.ending = Failed(*where, error)
+        finally:
+            self._is_over = True
+            if self._watching is not None:
+                self._watching.cancel()
+        self._channel.put(self.ending)
 
     async def _watch(self, scope: trio.CancelScope) -> None:
         """A parked stage sees to the pause. But if all the stages are idle, none parks."""
@@ -285,7 +282,7 @@ class Session(Generic[Out]):
         if reader.is_reading or not reader.is_open:
             reader.refuse_read()
         if reader.got_last:
-            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint_if_cancelled()
             reader.read_past_end()
         reader.is_reading = True
         try:

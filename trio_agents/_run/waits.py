@@ -30,7 +30,7 @@ _WAITED_ON = (
 )
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Idle:
     """One block of `Context.idle`."""
 
@@ -40,7 +40,7 @@ class Idle:
     """If given, a pause that nobody asked for passes over it only when one of these has parked."""
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, slots=False)
 class Standstill:
     """One look at a run. It holds if every working task that it is shown is at a dead end."""
 

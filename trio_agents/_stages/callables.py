@@ -13,16 +13,14 @@ import attrs
 import trio
 
 from trio_agents._convert.annotations import alternatives, hints_of, without_partials
-from trio_agents._convert.schema import Schema, json_schema
 from trio_agents._run.context import Context
 from trio_agents._values.callbacks import call, name_for
-from trio_agents._values.errors import CompositionError
 
 _UNDER_THREAD = ContextVar("under a thread", default=False)
 _THREADS: trio.lowlevel.RunVar[Any] = trio.lowlevel.RunVar("users' threads")
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Signature:
     parameters: list[inspect.Parameter]
     """Without the one for the context."""
@@ -36,19 +34,6 @@ def read_signature(function: Callable[..., Any]) -> Signature:
     parameters = list(inspect.signature(function).parameters.values())
     context = next((p for p in parameters if _wants_context(p.name, hints)), None)
     return Signature([p for p in parameters if p is not context], context, hints)
-
-
-def all_parameters(function: Callable[..., Any]) -> list[str]:
-    """The names of a function's parameters, with those that a ``partial`` has filled in."""
-    return list(inspect.signature(without_partials(function)).parameters)
-
-
-def schema_of(kind: Any, where: str) -> Schema:
-    """Describe ``kind``, or raise a `CompositionError` that calls it ``where``."""
-    try:
-        return json_schema(kind, where)
-    except TypeError as error:
-        raise CompositionError(str(error)) from error.__cause__
 
 
 def as_async(function: Callable[..., Any]) -> Callable[..., Any]:

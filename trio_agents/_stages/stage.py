@@ -21,11 +21,13 @@ from trio_agents._run.session import Producer, Session
 from trio_agents._run.start import BARE, NO_INPUT, Options, RunOptions, Start
 from trio_agents._stages import combinators
 from trio_agents._stages.combinators import Errors
-from trio_agents._stages.each import Each, EachOptions
 from trio_agents._stages.tool import Tool, stage_tool
 from trio_agents._values import checks
 from trio_agents._values.callbacks import check_callable
 from trio_agents._values.errors import CompositionError
+
+if TYPE_CHECKING:
+    from trio_agents._stages.each import Each, EachOptions
 
 In = TypeVar("In", contravariant=True)
 Out = TypeVar("Out", covariant=True)
@@ -124,6 +126,8 @@ class Stage(Generic[In, Out]):
         :raises BudgetExceeded: If that is overrun, once the finished items have been read. An
             error from ``items`` comes in the same way.
         """
+        from trio_agents._stages.each import Each  # which most programs never need
+
         return Each[Any, Out](self._node, items, limit, **options).open()
 
     def __rshift__(self, other: Stage[Out, C]) -> Stage[In, C]:
@@ -291,7 +295,6 @@ def with_node(stage: S, node: Runnable) -> S:
     return clone
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
 class StageNode(Runnable):
     def replaced_by(self, other: object) -> Runnable:
         if not isinstance(other, Stage):

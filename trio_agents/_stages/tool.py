@@ -10,20 +10,16 @@ from typing import Any, NotRequired, TypedDict, Unpack, overload
 
 import attrs
 
+from trio_agents._convert.annotations import without_partials
 from trio_agents._convert.docstrings import describe
 from trio_agents._convert.jsonable import Invalid
 from trio_agents._convert.schema import annotate, is_object
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Runnable
-from trio_agents._stages.callables import (
-    Signature,
-    all_parameters,
-    as_async,
-    read_signature,
-    schema_of,
-)
+from trio_agents._stages.callables import Signature, as_async, read_signature
 from trio_agents._stages.combinators import Errors
 from trio_agents._values.callbacks import call, check_callable, name_for
+from trio_agents._values.checks import schema_of
 from trio_agents._values.errors import CompositionError, ToolError, binds
 from trio_agents._values.messages import ToolCall
 from trio_agents._values.requests import ToolSpec
@@ -48,7 +44,7 @@ def for_the_model(error: Exception, kinds: Errors, depth: int) -> ToolError | No
     return None
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Callee:
     """What is inside a `Tool`."""
 
@@ -203,7 +199,9 @@ def tool(
     parameters = [p for p in signature.parameters if p.name not in fixed]
     kind = _record({p.name: _parameter_type(name, p, signature) for p in parameters})
     # What the docstring says of a parameter that the model does not give is not for the model.
-    prose, notes = describe(function, all_parameters(function))
+    prose, notes = describe(
+        function, list(inspect.signature(without_partials(function)).parameters)
+    )
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     schema = _schema(kind, name)
     annotate(schema, notes, defaults)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -45,7 +44,7 @@ class Decision:
     """The names of the arguments that whoever approved it changed, added or left out."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Ruling:
     """A `Decision` as the journal has it, with all that it takes to carry it out."""
 
@@ -68,8 +67,3 @@ class InvalidDecision(ContinuationError):
         super().__init__(message)
         self.call = call
         """The call as it was when pending."""
-
-
-def in_order(pending: Iterable[tuple[PendingCall, int]]) -> tuple[PendingCall, ...]:
-    """The calls as a snapshot lists them. Each is given with its place among its agent's calls."""
-    return tuple(call for call, _ in sorted(pending, key=lambda each: (each[0].path, each[1])))

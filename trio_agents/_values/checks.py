@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from trio_agents._convert.schema import Schema, json_schema
 from trio_agents._values.errors import CompositionError
 
 
@@ -24,6 +25,24 @@ def whole_number(what: str, value: object, *, least: int) -> None:
 def seconds(what: str, value: object) -> None:
     if not isinstance(value, int | float) or isinstance(value, bool) or not value >= 0:
         raise CompositionError(f"{what} must be a number of seconds, 0 or more; got {value!r}.")
+
+
+def errors(where: str, on: object) -> None:
+    """Refuse what may not follow ``except``, or is no failure."""
+    classes = on if isinstance(on, tuple) else (on,)
+    if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
+        raise CompositionError(
+            f"{where} takes a subclass of Exception, or a tuple of them; got {on!r}. "
+            "Cancellation and Ctrl-C are not failures, and cannot be handled."
+        )
+
+
+def schema_of(kind: Any, where: str) -> Schema:
+    """Describe ``kind``, or raise a `CompositionError` that calls it ``where``."""
+    try:
+        return json_schema(kind, where)
+    except TypeError as error:
+        raise CompositionError(str(error)) from error.__cause__
 
 
 def on_trio(what: object, fix: str) -> None:
@@ -46,14 +65,4 @@ def refuse_under_override(what: str) -> None:
         raise CompositionError(
             f"{what} is real, and testing.override() or a replayed testing.recording() is active. "
             "Add this stage's name to an override, with a ScriptedModel or a stage."
-        )
-
-
-def errors(where: str, on: object) -> None:
-    """Refuse what may not follow ``except``, or is no failure."""
-    classes = on if isinstance(on, tuple) else (on,)
-    if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
-        raise CompositionError(
-            f"{where} takes a subclass of Exception, or a tuple of them; got {on!r}. "
-            "Cancellation and Ctrl-C are not failures, and cannot be handled."
         )

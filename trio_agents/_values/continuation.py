@@ -98,10 +98,10 @@ class Continuation:
         return attrs.evolve(self, messages=messages)
 
 
-def extended(continuation: Continuation, messages: Iterable[Message]) -> Continuation:
-    """A copy with more messages. The earlier ones pair up already, so only these are checked."""
-    longer = attrs.evolve(continuation, messages=messages, unheard=())
-    object.__setattr__(longer, "messages", continuation.messages + longer.messages)
+def extended(old: Continuation, more: Iterable[Message]) -> Continuation:
+    """A copy with more messages, and none unheard. Only the new ones are checked for pairs."""
+    longer = Continuation(more, old.provider, skills=old.skills, native=old.native, agent=old.agent)
+    object.__setattr__(longer, "messages", old.messages + longer.messages)
     return longer
 
 
@@ -153,7 +153,7 @@ SO_FAR = "so far"
 NOT_RUN = "This call was not run: the work stopped before it was allowed to start."
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class AgentState:
     """Where an agent stands in its conversation, as the journal keeps it."""
 

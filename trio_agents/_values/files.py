@@ -67,7 +67,7 @@ _LOOKALIKES = {
 }
 # Readers look for a PDF's header this far into the file.
 _PDF_HEADER_BYTES = 1024
-_PDF_HEADER = re.compile(rb"%PDF-\d[.\d]*[ \t]*([\r\n%]|\Z)")
+_PDF_HEADER = rb"%PDF-\d[.\d]*[ \t]*([\r\n%]|\Z)"
 
 _OFFICE_XML = "application/vnd.openxmlformats-officedocument"
 _OFFICE = {
@@ -98,15 +98,15 @@ _EXTENSIONS = _OFFICE | {
     ".webp": "image/webp",
 }
 # Browsers and `mimetypes` give these to texts: TypeScript, go.mod and playlists.
-_ALSO_TEXT = re.compile(r"video/(mp2t|vnd\.dlna\.mpeg-tts)|audio/(x-mod|(x-)?mpegurl|x-scpls)")
+_ALSO_TEXT = r"video/(mp2t|vnd\.dlna\.mpeg-tts)|audio/(x-mod|(x-)?mpegurl|x-scpls)"
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
-_YOUTUBE = re.compile(r"((www|m|music)\.)?youtube(-nocookie)?\.com|youtu\.be")
-_ARXIV = re.compile(r"((www|export)\.)?arxiv\.org")
-_ARXIV_PAPER = re.compile(r"/(?:abs|html|pdf)/((?:[\w.-]+/)?\d[\d.]*\d(?:v\d+)?)(?:\.pdf)?/?")
+_YOUTUBE = r"((www|m|music)\.)?youtube(-nocookie)?\.com|youtu\.be"
+_ARXIV = r"((www|export)\.)?arxiv\.org"
+_ARXIV_PAPER = r"/(?:abs|html|pdf)/((?:[\w.-]+/)?\d[\d.]*\d(?:v\d+)?)(?:\.pdf)?/?"
 
 
 @attrs.frozen(kw_only=True)
@@ -199,8 +199,8 @@ class File:
             return cls(media_type=media_type or "video/mp4", url=url)
         name = PurePosixPath(parts.path).name
         media_type = media_type or _type_by_name(name)
-        paper = _ARXIV.fullmatch(parts.hostname or "") and _ARXIV_PAPER.fullmatch(parts.path)
-        if paper and media_type is None:
+        paper = re.fullmatch(_ARXIV_PAPER, parts.path)
+        if paper and media_type is None and re.fullmatch(_ARXIV, parts.hostname or ""):
             name = paper[1].replace("/", "-") + ".pdf"
             return cls(media_type=PDF, url=f"https://arxiv.org/pdf/{paper[1]}", name=name)
         if media_type is None:
@@ -283,15 +283,14 @@ def media_type_of(data: bytes, name: str | None, label: str | None = None) -> st
 
 def is_mislabelled(file: File) -> bool:
     """Whether it claims a format that every provider checks, and its bytes are of none we know."""
-    checked = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)
-    if file.data is None or _bare(file.media_type) not in checked:
+    if file.data is None or _bare(file.media_type) not in READ_BY_ALL:
         return False
     return _signed_type(file.data) is None and b"%PDF-" not in file.data[:_PDF_HEADER_BYTES]
 
 
 def is_youtube(url: str) -> bool:
     parts = urlsplit(url)
-    return bool(_YOUTUBE.fullmatch(parts.hostname or "") and parts.path.strip("/"))
+    return bool(re.fullmatch(_YOUTUBE, parts.hostname or "") and parts.path.strip("/"))
 
 
 def extension_of(media_type: str) -> str:
@@ -304,7 +303,7 @@ def _signed_type(data: bytes) -> str | None:
     if signature := re.match(_SIGNATURE, data, re.DOTALL):
         assert signature.lastindex is not None
         return list(_SIGNATURES)[signature.lastindex - 1]
-    header = _PDF_HEADER.search(data[: _PDF_HEADER_BYTES + 16])
+    header = re.search(_PDF_HEADER, data[: _PDF_HEADER_BYTES + 16])
     if header is None:
         return None
     # A text about PDFs can quote a header too.
@@ -347,7 +346,7 @@ def _may_be_text(media_type: str, data: bytes) -> bool:
     kind = kind_of(media_type)
     if kind == "office":  # on Windows, a browser gives a CSV file the type of an Excel one
         return not data.startswith(_OFFICE_CONTAINERS)
-    if _ALSO_TEXT.fullmatch(_bare(media_type)):
+    if re.fullmatch(_ALSO_TEXT, _bare(media_type)):
         return _as_text(data) is not None
     return kind == "other"
 

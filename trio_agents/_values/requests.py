@@ -84,7 +84,7 @@ class ToolSpec:
     parameters: Mapping[str, Any] = attrs.field(hash=False)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class SearchSpec(ToolSpec):
     """A tool that finds others. A model that cannot defer tools treats it like any other.
 

@@ -17,9 +17,10 @@ import attrs
 from trio_agents import Context, Snapshot, Tool, tool
 from trio_agents._convert import jsontext
 from trio_agents._convert.jsonable import Invalid, jsonable
-from trio_agents._stages.callables import read_signature, schema_of
+from trio_agents._stages.callables import read_signature
 from trio_agents._stages.tool import callee_of
 from trio_agents._values.approvals import PendingCall
+from trio_agents._values.checks import schema_of
 from trio_agents._values.errors import CompositionError, ToolError
 from trio_agents.web._posts import Refused
 

@@ -12,7 +12,7 @@ from trio_agents.models._shared.encoding import in_batches
 from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Embedder:
     """One vendor's endpoint for embeddings."""
 

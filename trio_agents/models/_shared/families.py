@@ -30,7 +30,7 @@ def _span(least: Effort, most: Effort, *, off: bool = False) -> Efforts:
     return efforts
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Family:
     """The defaults refuse nothing."""
 
@@ -120,12 +120,12 @@ def family_of(name: str) -> Family:
 
 
 # Claude from 4.5 and GPT from 5.4, by the names that they have at their vendors' own servers.
-_DEFERS = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])\b|gpt-(?!5\.4-nano)(5\.[4-9]|[6-9])")
+_DEFERS = r"claude-[a-z]+-(4-[5-9]|[5-9])\b|gpt-(?!5\.4-nano)(5\.[4-9]|[6-9])"
 
 
 def defers_tools(name: str) -> bool:
     """Whether a model takes tools in the result of a search. This cuts across the families."""
-    return _DEFERS.match(name) is not None
+    return re.match(_DEFERS, name) is not None
 
 
 def nearest(effort: Effort, efforts: Efforts) -> Effort:
@@ -133,7 +133,7 @@ def nearest(effort: Effort, efforts: Efforts) -> Effort:
     return min(reversed(efforts), key=lambda other: abs(_ALL.index(other) - _ALL.index(effort)))
 
 
-@attrs.frozen(eq=False, repr=False, kw_only=True)
+@attrs.frozen(eq=False, repr=False, kw_only=True, slots=False)
 class ServerDialect:
     """The defaults are for a server that we know nothing about."""
 

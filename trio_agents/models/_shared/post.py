@@ -39,7 +39,7 @@ class Provider(Server):
         try:
             yield
         except RuntimeError as error:
-            if self.client is None or not any(sign in str(error) for sign in _USED_ON_ASYNCIO):
+            if not any(sign in str(error) for sign in _USED_ON_ASYNCIO):
                 raise
             raise CompositionError(
                 "The http_client= has been used on asyncio, but flows run on Trio. Give the model "

@@ -30,7 +30,7 @@ _CONSTRAINTS |= {"default", "examples", "contentEncoding", "contentMediaType"}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 # What OpenAI's regular expressions lack: lookarounds, and references to a group.
-_BACKTRACKING = re.compile(r"\(\?(<?[=!]|P=)|\\[1-9k]")
+_BACKTRACKING = r"\(\?(<?[=!]|P=)|\\[1-9k]"
 _CACHE_SIZE = 1024
 
 
@@ -200,10 +200,10 @@ def _closed(node: JSON, enforced: set[str]) -> JSON:
 
 def _simple_pattern(node: JSON) -> JSON:
     keys = node.get("patternProperties")
-    if isinstance(keys, dict) and any(_BACKTRACKING.search(key) for key in keys):
+    if isinstance(keys, dict) and any(re.search(_BACKTRACKING, key) for key in keys):
         node = _described(node, {"patternProperties", "additionalProperties"})
     pattern = node.get("pattern")
-    if isinstance(pattern, str) and _BACKTRACKING.search(pattern):
+    if isinstance(pattern, str) and re.search(_BACKTRACKING, pattern):
         return _described(node, {"pattern"})
     return node
 

@@ -25,7 +25,7 @@ from trio_agents.models._shared.families import family_of
 AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Vendor:
     name: str
     protocol: str
@@ -65,7 +65,7 @@ VENDORS = {
 _BY_HOST = {httpx2.URL(vendor.url).netloc: vendor for vendor in VENDORS.values()}
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Endpoint:
     """A model's ``base_url`` and ``provider``, worked out."""
 
@@ -141,7 +141,7 @@ def _address(url: httpx2.URL) -> str:
     return url.netloc.decode() + url.path.rstrip("/")
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Cloud:
     protocol: str
     """That of its models, Claude aside."""
