@@ -604,6 +604,51 @@ async def test_data_beside_a_connection_is_watched_and_a_long_chain_too():
         await replayed_after(lambda _: setattr(last, "price", 1), first)
 
 
+async def test_an_object_that_items_share_is_not_read_where_nothing_replays():
+    class Index:
+        reads = 0
+
+        def __getstate__(self):
+            Index.reads += 1
+
+    flow = stage(lambda index: [index], name="find") >> stage(len)
+    assert await flow.map()([Index()] * 3) == [1, 1, 1]
+    assert Index.reads == 0
+    await flow.retry(2)(Index())
+    assert Index.reads > 0
+
+
+@dataclasses.dataclass(eq=False)
+class Invoice:
+    price: int
+
+
+async def test_an_object_that_a_snapshot_can_hold_is_watched_without_a_retry():
+    async def add_tax(invoice: Invoice):
+        invoice.price += 20
+        return await gate()("go")
+
+    with pytest.raises(ContinuationError, match="its new 'price'"):
+        await stage(add_tax)(Invoice(100))
+
+
+async def test_an_object_is_watched_under_a_hook_that_proceeds_again():
+    class Twice(Middleware):
+        async def stage(self, ctx, input, proceed):
+            if len(ctx.path) == 1:
+                with contextlib.suppress(KeyError):
+                    return await proceed(input)
+            return await proceed(input)
+
+    async def add_tax(row):
+        row.price += 20
+        raise KeyError
+
+    flow = stage(lambda _: Row(price=100), name="load") >> stage(add_tax)
+    with pytest.raises(ContinuationError, match="its new 'price'"):
+        await flow.run("", middleware=[Twice()])
+
+
 class Database:
     def __init__(self):
         self.connection, self.queries = None, []

@@ -12,6 +12,9 @@ Only a *resource* may change freely, since it stands for something outside, whic
 back. That is an object which can be closed, and which holds something *live*: something that Python
 cannot copy, such as a socket or a file. Neither sign is enough alone. Plain data may have a
 ``close``, and a job may hold both its rows and a connection.
+
+Watching costs as much as the object is large, and many items may share one, such as an index. So
+where nothing can replay a value in this process, only what a snapshot could hold is watched.
 """
 
 from __future__ import annotations
@@ -35,7 +38,7 @@ from typing import Any
 import attrs
 import trio
 
-from trio_agents._convert.annotations import field_names, is_record
+from trio_agents._convert.annotations import field_names, is_pydantic, is_record
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import ContinuationError
 from trio_agents._values.files import File
@@ -62,8 +65,11 @@ class _Watched:
     """What `_watch` gave. ``None`` if it was too deep to copy."""
 
 
-def keep(value: Any) -> Any:
-    """Something from which `as_it_was` gives ``value``, whatever is done to that meanwhile."""
+def keep(value: Any, *, may_replay: bool = True) -> Any:
+    """Something from which `as_it_was` gives ``value``, whatever is done to that meanwhile.
+
+    Unless it ``may_replay``, it is kept only to be stored.
+    """
     if type(value) in _UNCHANGING:
         return value
     copier = _Copier()
@@ -71,7 +77,8 @@ def keep(value: Any) -> Any:
         copied = copier.copy(value)
     except RecursionError:
         return _Watched(value, None)
-    return _Watched(copied, list(_watch(copier.shared))) if copier.shared else copied
+    shared = [o for o in copier.shared if may_replay or is_record(type(o)) or is_pydantic(type(o))]
+    return _Watched(copied, list(_watch(shared))) if shared else copied
 
 
 def as_it_was(kept: Any) -> Any:

@@ -31,7 +31,7 @@ class Journal:
         self.jobs: dict[str, Job] = {}
         self.log = storing.ChangeLog(root)
         self._has_header = False
-        self._input: Any = keep(input)
+        self._input: Any = keep(input, may_replay=False)
         self._given = self._passed = input
         self.continuation = continuation
         self.budget = budget
@@ -70,7 +70,9 @@ class Journal:
         assert self.root.stage is not None
         _, *below = self.root.walk()
         if self.root.stage.starts_with_agents() and all(r.position is not None for r in below):
-            self._passed, self._input, self._has_header = passed, keep(passed), False
+            self._passed = passed
+            self._input = keep(passed)
+            self._has_header = False
 
     @property
     def has_replaced_input(self) -> bool:

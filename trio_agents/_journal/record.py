@@ -50,7 +50,7 @@ RENEWALS = "renewals"
 _LARGEST_KEPT_INPUT = 1000  # items
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Stored:
     """A value in the form that a snapshot has it."""
 
@@ -198,14 +198,14 @@ class Record:
             for each in self.walk()
         )
 
-    def finish(self, output: object) -> None:
+    def finish(self, output: object, *, may_replay: bool = True) -> None:
         """Keep ``output`` in place of everything under this record."""
         parent = self.parent
         assert parent is not None and parent.stage is not None
         traits = parent.stage.traits
         position = self.position
         if position is None or traits is None or not traits.hides_outputs:
-            output = keep(output)
+            output = keep(output, may_replay=may_replay)
         self.output = output
         if self.was_caught and parent._unclaimed:  # so a call that stood in for it is not due
             parent._unclaimed.pop(self.name, None)

@@ -86,6 +86,7 @@ async def execute(invocation: Invocation, input: object, *, hooked: bool = True)
             else:
                 await checkpoint()
             if layers:
+                invocation.may_replay = True  # a hook may proceed again after a failure
                 step = _Proceed(invocation)
                 output = await hooks.wrap(layers, "stage", Context(invocation), step)(input)
             else:
@@ -102,7 +103,7 @@ async def execute(invocation: Invocation, input: object, *, hooked: bool = True)
     if invocation.parent is not None:
         if invocation.slot is not None:
             invocation.slot.leave(stage, record)
-        record.finish(output)
+        record.finish(output, may_replay=invocation.parent.may_replay)
         if not stage.parts:
             await invocation.run.checkpoint()
     return output
@@ -119,7 +120,7 @@ async def check_approvals_were_reached(invocation: Invocation, name: str | None 
         await invocation.run.abort(storing.mismatch(invocation.stage.name, detail))
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, slots=False)
 class _Proceed:
     """The body of a stage, as its innermost middleware calls it: once, as a rule."""
 

@@ -97,6 +97,8 @@ class Invocation:
     """Whether its output is not that of the reader's flow."""
     is_aside = False
     """Whether it was called inside `Context.aside`, and so is in no journal."""
+    may_replay = False
+    """Whether something in this process may go through its calls again, as a retry does."""
     is_held_back = False
     """Whether it must park before any effect.
 
@@ -147,6 +149,8 @@ class Invocation:
         self.meters = above.meters
         self.approver = above.approver
         self.is_inner = above.is_inner
+        # A task that is cancelled is replayed, and so is a call that a coding CLI makes again.
+        self.may_replay = above.may_replay or record.is_tool_call
         self.is_held_back = above.is_held_back
 
     @enable_ki_protection

@@ -98,6 +98,7 @@ async def retry(
     here: Invocation, input: object, *, attempts: int, on: Errors, delay: float
 ) -> object:
     record = here.record
+    here.may_replay = True
     kept = keep(input)  # the attempt may change it
     while True:
         record.has_replies = False
@@ -327,7 +328,7 @@ def _check_items(here: Invocation, items: object) -> None:
 # Every kind of combinator, as one record of its traits and its body.
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Combinator(Traits):
     body: Callable[..., Awaitable[object]] = attrs.field(kw_only=True)
     """Takes the invocation, the input, and by name the arguments that it was made with."""
