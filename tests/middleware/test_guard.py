@@ -23,10 +23,11 @@ from trio_agents import (
     Token,
     ToolCall,
     fallback,
+    forum,
     stage,
     team,
 )
-from trio_agents.messages import AssistantMessage, Text, Thinking
+from trio_agents.messages import AssistantMessage, Text, Thinking, UserMessage
 from trio_agents.middleware import Blocked, Guard
 from trio_agents.models import ReasoningDelta, TextDelta
 from trio_agents.store import Store
@@ -215,7 +216,18 @@ async def test_an_answer_is_checked_once_and_kept_as_it_was_passed(output, answe
     assert "hunter2" not in json.dumps(second.to_jsonable())
     await desk.run(approve_all(second))
     assert "***" in results(desk.model.requests[-1])[0].text
-    assert seen == ["go", *["b"] * (output is not str), "hunter2"]
+    assert seen == ["go", *["a", "b"] * (output is not str), "hunter2"]
+
+
+async def test_a_key_of_an_answer_is_checked_unless_the_question_named_it():
+    seen = []
+    guard = Guard(input=lambda text: seen.append(text) or mask(text))
+    desk = asker(dict[str, Login], middleware=[guard])
+    first = await paused(desk.run("go"))
+    answer = {"hunter2": {"password": "open"}}
+    second = await paused(desk.run(first.answer(first.pending[0].id, answer)))
+    assert "hunter2" not in json.dumps(second.to_jsonable())
+    assert seen == ["go", "hunter2", "open"]
 
 
 @pytest.mark.parametrize("verb", ["answer", "deny"])
@@ -278,6 +290,26 @@ async def test_no_snapshot_holds_what_was_taken_out_of_the_input(wrap, input, pa
     assert "hunter2" not in json.dumps([each.to_jsonable() for each in (*saved, snapshot)])
     assert await flow(approve_all(snapshot)) == "ok"
     assert asked == [passed, passed]
+
+
+async def test_a_forums_answers_do_not_become_its_input():
+    class Masked(Middleware):
+        async def message(self, ctx, message, proceed):
+            return await proceed(UserMessage([mask(part.text) for part in message.parts]))
+
+    class Joined(Middleware):
+        async def message(self, ctx, message, proceed):
+            return await proceed(UserMessage(mask(message.text)))
+
+    for hook in Masked(), Joined(), Guard(input=mask):
+        asked = []
+        options = {"instructions": lambda input, asked=asked: asked.append(input) or ""}
+        chair = agent("chair", ToolCall("sign"), "ok", tools=[sign], **options)
+        flow = forum(agent("member", "hunter2"), captain=chair.replace(middleware=[hook]))
+        snapshot = await paused(flow.run("Who?"))
+        assert snapshot.to_jsonable()["input"] == "Who?"
+        assert await flow(approve_all(snapshot)) == "ok"
+        assert asked == ["Who?", "Who?"]
 
 
 class Moderated(Middleware):

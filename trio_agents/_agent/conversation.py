@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import attrs
 
-from trio_agents._agent.prompt import opening, read_back
+from trio_agents._agent.prompt import opening, read_back, without_answers
 from trio_agents._agent.toolsets import BLOCK
 from trio_agents._format import values
 from trio_agents._journal.record import Keys, Record
@@ -98,9 +98,9 @@ class Conversation:
             return
         before = self.slot.before(self._record)
         earlier = before.continuation
-        is_an_alternative_s = earlier.provider in self.slot.stamps and earlier.provider != provider
-        is_a_former_member_s = self._holder and earlier.agent not in (None, self._holder)
-        if is_an_alternative_s or is_a_former_member_s:
+        is_from_alternative = earlier.provider in self.slot.stamps and earlier.provider != provider
+        is_from_former_member = self._holder and earlier.agent not in (None, self._holder)
+        if is_from_alternative or is_from_former_member:
             earlier = earlier.portable()
         unheard = earlier.unheard
         if earlier.agent != self._holder or unheard:
@@ -133,8 +133,12 @@ class Conversation:
     def _replace_input(self, input: object, passed: UserMessage) -> None:
         """Keep ``passed`` in its place, and in the journal too if it is the run's own input."""
         items = [part.text if isinstance(part, Text) else part for part in passed.parts]
+        in_forum = bool(self._invocation.contributions)
+        if in_forum:
+            items = without_answers(items)
         self._asked.note(_PASSED_INPUT, values.store(items, {}))
-        self._run.journal.replace_input(input, self.passed_input(input))
+        if not in_forum:
+            self._run.journal.replace_input(input, self.passed_input(input))
 
     @property
     def _asked(self) -> Record:
@@ -148,10 +152,9 @@ class Conversation:
         self, sent: Continuation, reply: AssistantMessage, withheld: tuple[str, ...]
     ) -> None:
         self.set_draft(None)
-        holder = self.state.continuation.agent
-        if sent.agent != holder:  # a middleware has made the continuation anew
-            sent = attrs.evolve(sent, agent=holder)
         state = self.state
+        if sent.agent != state.continuation.agent:  # a middleware has made the continuation anew
+            sent = attrs.evolve(sent, agent=state.continuation.agent)
         self._set(
             AgentState(
                 sent, reply, (), state.turn + 1, state.swapped_from, (), state.heard, withheld

@@ -16,6 +16,8 @@ from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Text, UserMessage
 from trio_agents._values.wording import CARRY_ON, is_the_users
 
+_ANSWERS = "The answers so far, by who gave them:\n"
+
 
 def opening(
     earlier: Continuation, input: object, answers: Mapping[str, object]
@@ -28,12 +30,18 @@ def opening(
     try:
         parts = content(CARRY_ON if input is None else input)
         if answers:
-            parts += _as_json(answers, heading="The answers so far, by who gave them:\n")
+            parts += _as_json(answers, heading=_ANSWERS)
     except TypeError as error:
         raise CompositionError(
             f"The input cannot be sent: {error}. Give text, Files, or a value that JSON can hold."
         ) from None
     return [UserMessage(parts)]
+
+
+def without_answers(items: list[str | File]) -> list[str | File]:
+    """Less the text that `opening` added for a forum, which a hook may have joined to the rest."""
+    cut = [i.rsplit(_ANSWERS, 1)[0].removesuffix("\n") if isinstance(i, str) else i for i in items]
+    return [item for item in cut if item]
 
 
 async def resolve_instructions(
@@ -49,6 +57,8 @@ async def resolve_instructions(
 
 def content(value: object, *, consume: bool = False) -> list[Text | File]:
     """Strings and files as they are, and anything else as JSON. Raises `TypeError`."""
+    if type(value) is str:
+        return [Text(value)]
     items: Any = value if isinstance(value, list | tuple) and value else [value]
     if not all(isinstance(item, str | Text | File) for item in items):
         return _as_json(value, consume=consume)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import attrs
 
 from trio_agents._convert.jsonable import Invalid, copy_json, jsonable
-from trio_agents._convert.schema import json_schema
+from trio_agents._convert.schema import subschemas
 from trio_agents._format.events import ToolStarted
 from trio_agents._journal.record import MISSING, Stored
 from trio_agents._run.context import ASIDE
@@ -28,7 +28,7 @@ from trio_agents._values.approvals import (
     question_id,
 )
 from trio_agents._values.callbacks import call as call_back
-from trio_agents._values.errors import AgentError, Blocked, CompositionError, ToolError
+from trio_agents._values.errors import AgentError, Blocked, ToolError
 from trio_agents._values.messages import ToolCall, UserMessage
 
 
@@ -76,10 +76,7 @@ async def refuse_decision(invocation: Invocation, call: ToolCall, fault: str) ->
 async def ask(asker: Invocation, question: str, output: Any) -> Any:
     """See `Context.ask`."""
     checks.instance("ask(question)", question, str, "a string")
-    try:
-        arguments = {"question": question, "schema": json_schema(output, "ask(output=)")}
-    except TypeError as error:
-        raise CompositionError(str(error)) from error.__cause__
+    arguments = {"question": question, "schema": checks.schema_of(output, "ask(output=)")}
     if not (asker.is_open and asker.work.owns_current_task()):
         raise AgentError(f"ask() was called outside {asker.stage.name!r}. Await it in there.")
     index = asker.record.count("ask")
@@ -112,14 +109,18 @@ async def _screened(ruling: Ruling, here: Invocation, call: ToolCall, output: An
     layers = here.layers("message")
     if not layers or ASIDE.get() or CALLER.get() in layers:  # or a check would check its own
         return ruling
+    nodes = subschemas(call.arguments["schema"])
+    fields = {name for node in nodes for name in node.get("properties", ())}
 
     async def passed(data: Any) -> Any:
         if isinstance(data, str):
             return (await here.admit(UserMessage(data))).text
         if isinstance(data, list):
             return [await passed(item) for item in data]
-        if isinstance(data, dict):
-            return {key: item if key == "$" else await passed(item) for key, item in data.items()}
+        if isinstance(data, dict) and "$" in data:  # see `values.store`
+            return data | {"value": await passed(data["value"])}
+        if isinstance(data, dict):  # a key that the question did not name is the user's too
+            return {k if k in fields else await passed(k): await passed(data[k]) for k in data}
         return data
 
     here.is_held_back = False  # a check is part of carrying the decision out
