@@ -8,8 +8,9 @@ import trio
 
 from tests.coding.fakes import SESSION, WIRES, events_of
 from tests.support.procs import marked
-from trio_agents import CommandError, CompositionError, ProviderError, ToolStarted
+from trio_agents import Agent, CommandError, CompositionError, Decision, ProviderError, ToolStarted
 from trio_agents.coding import ClaudeCode, Codex
+from trio_agents.testing import ScriptedModel, recording
 
 CLAUDE = WIRES["claude"]
 REQUEST = {"subtype": "can_use_tool", "tool_name": "Bash", "input": {"command": "ls"}}
@@ -77,6 +78,27 @@ async def test_claude_gets_the_decision_and_then_the_end_of_input(make, tmp_path
     assert (events[-1].output, decided(events)) == ("Done", [({"command": "ls"}, verdict is True)])
     response = {"request_id": "r", "subtype": "success", "response": answer}
     assert heard(tmp_path)[-1]["response"] == response
+
+
+async def test_a_replay_asks_each_question_again_and_compares_the_decision(make, tmp_path):
+    agent = make(ClaudeCode, *CLAUDE_ASKS, *CLAUDE_ASKS[-2:], *CLAUDE.end("Done"), "cat")
+    judge = Agent("judge", model=ScriptedModel("No.", "Never."))
+    asked = []
+
+    async def approver(call):
+        asked.append(call.arguments)
+        return await judge("Well?")
+
+    for _ in range(2):
+        with recording(tmp_path / "run.json"):
+            events = await events_of(agent.session("Go", approver=approver))
+        assert [e.decision for e in events if isinstance(e, ToolStarted)] == [
+            Decision(False, "No.")
+        ]
+        (tmp_path / "cli").unlink(missing_ok=True)
+    assert asked == [{"command": "ls"}] * 4
+    with recording(tmp_path / "run.json"), pytest.raises(AssertionError, match="approved"):
+        await agent.run("Go", approver=lambda call: True)
 
 
 async def test_claude_may_take_longer_than_its_grace_to_exit(make):

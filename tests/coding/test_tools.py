@@ -37,7 +37,7 @@ from trio_agents.coding import Acpx, ClaudeCode, Pi
 from trio_agents.middleware import Audit, Compaction, Failover, RequestLimit
 from trio_agents.otel import Tracing
 from trio_agents.store import Store
-from trio_agents.testing import ScriptedModel
+from trio_agents.testing import ScriptedModel, recording
 
 LIST = {"method": "tools/list", "wait": 1}
 
@@ -389,3 +389,109 @@ async def test_no_model_stands_in_for_a_cli(coder):
     backup = ScriptedModel("I have fixed it.")
     with pytest.raises(ProviderError, match="down"):
         await coder(middleware=[Failover(backup), Down()])("Fix it.")
+
+
+@pytest.fixture
+def tape(tmp_path):
+    """A block that records the first time, and then replays with the CLI gone."""
+
+    def tape():
+        if (tmp_path / "run.json").exists():
+            (tmp_path / "claude").unlink(missing_ok=True)
+        return recording(tmp_path / "run.json")
+
+    return tape
+
+
+async def test_a_replay_runs_the_calls_with_their_events_approvals_and_audit(coder, tape, tmp_path):
+    model = ScriptedModel("Helped", "Fine")
+    helper, judge = (Agent(name, model=model, input=str) for name in ("helper", "judge"))
+    agent = coder(tools=[helper, tool(double, needs_approval=True)])
+    prompt = script(call("helper", input="Help"), call("double", n=2), call("double", n="x"))
+
+    async def approver(call):
+        return await judge("Well?") == "Fine"
+
+    runs = []
+    for audit in tmp_path / "recorded", tmp_path / "replayed":
+        with tape():
+            session = agent.session(prompt, approver=approver, middleware=[Audit(audit)])
+            events = [each.to_jsonable() | {"time": 0} for each in await events_of(session)]
+        runs.append((events, [json.loads(line)["type"] for line in audit.read_text().splitlines()]))
+    assert runs[0] == runs[1]
+    assert (runs[1][1].count("call"), len(model.requests)) == (3, 2)
+    with tape(), pytest.raises(BudgetExceeded):
+        await agent.run(prompt, approver=approver, budget=Budget(tool_calls=1))
+    with tape(), pytest.raises(AssertionError, match=r"(?s)call of 'double'.*'4'.*denied"):
+        await agent.retry(2, on=Exception)(prompt)
+
+
+async def test_a_replayed_result_may_have_another_key_but_no_other_change(
+    coder, tape, tmp_path, monkeypatch
+):
+    agent = coder(tools=[tool(lambda: f"{word} {key}", name="show")])
+    for key in "first-invented-key", "other-invented-key":
+        monkeypatch.setenv("SHOP_API_KEY", key)
+        word = "Use"
+        with tape():
+            await agent(script(call("show")))
+    assert "invented" not in (tmp_path / "run.json").read_text()
+    word = "Drop"
+    with tape(), pytest.raises(AssertionError, match=r"now: +'Drop \[hidden\]'"):
+        await agent(script(call("show")))
+
+
+async def test_a_recorded_result_with_no_call_is_damage(coder, tape, tmp_path):
+    with tape():
+        await coder(tools=[double])(script(call("double", n=1)))
+    file = tmp_path / "run.json"
+    file.write_text(file.read_text().replace('"called"', '"ended"'))
+    with pytest.raises(CompositionError, match="cannot be read"), tape():
+        pass
+
+
+async def test_a_replayed_call_that_failed_must_fail_again(coder, tape):
+    errors = [ProviderError("First"), ProviderError("Again")]
+
+    def fail() -> None:
+        if errors:
+            raise errors.pop(0)
+
+    agent = coder(tools=[fail])
+    for words in "First", "Again":
+        with tape(), pytest.raises(ProviderError, match=words) as caught:
+            await agent(script(call("fail")))
+        assert caught.value.partial
+    with tape(), pytest.raises(AssertionError, match="recorded: 'ProviderError'"):
+        await agent(script(call("fail")))
+
+
+async def test_replayed_calls_overlap_and_pause_as_they_did(coder, tape):
+    for _ in range(2):
+        agent, prompt = beside_a_question(coder, lambda: "Receipt 7")
+        with tape():
+            with pytest.raises(RunPaused) as paused:
+                await agent(prompt)
+            snapshot = paused.value.snapshot
+            result = await agent.run(snapshot.answer(snapshot.pending[0].id, "Ada"))
+        assert ("Ada", False) in texts(result.output)
+
+
+@pytest.mark.parametrize("is_withdrawn", [True, False])
+async def test_a_replay_cancels_a_call_that_the_cli_did_not_wait_for(coder, tape, is_withdrawn):
+    began = []
+
+    async def wait() -> None:
+        began.append(trio.current_time())
+        await trio.sleep_forever()
+
+    async def watch() -> None:
+        await trio.testing.wait_all_tasks_blocked()
+
+    withdraw = {"method": "notifications/cancelled", "params": {"requestId": 0}}
+    agent = coder(tools=[tool(wait, sequential=True), tool(double, sequential=True), watch])
+    rest = [withdraw, call("double", n=1)] if is_withdrawn else []
+    for _ in range(2):
+        with tape():
+            await agent(script(call("wait", 0), call("watch"), *rest))
+    assert len(began) == 2

@@ -15,8 +15,9 @@ a pause, a failure or a crash ends the request, the next one brings them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
+from typing import Literal, Self, TypeAlias, TypeVar
 
 import trio
 
@@ -27,23 +28,51 @@ from trio_agents._convert import jsontext
 from trio_agents._format.values import digest
 from trio_agents._journal.record import Record
 from trio_agents._run import decisions
-from trio_agents._run.context import TOLD
+from trio_agents._run.context import TOLD, Context
 from trio_agents._run.invocation import Invocation
+from trio_agents._run.middleware import on_behalf_of
 from trio_agents._stages.tool import BadCall, Callee
 from trio_agents._values.approvals import Decision, Ruling
-from trio_agents._values.errors import CompositionError
+from trio_agents._values.errors import CompositionError, ProviderError
 from trio_agents._values.messages import ToolCall, ToolResult
+
+T = TypeVar("T")
+Step: TypeAlias = Literal["called", "asked", "ended", "withdrawn"]
 
 ASKING: ContextVar[tuple[Invocation, Conversation, Offer]] = ContextVar("asking")
 """The agent whose request is under way, and its tools."""
+WITNESS: ContextVar[Callable[[Step, ToolCall, object], None]] = ContextVar("witness")
+"""A recording, which learns in no other way what a model calls or asks, and what it gets back."""
 
 _COUNT = "live calls"
 _QUOTED = 10_000
 """The most characters of a result that a notice has."""
 
 
+async def witnessed(
+    step: Step, call: ToolCall, work: Awaitable[T], withdrawn: trio.CancelScope | None = None
+) -> T:
+    """Await ``work``, and tell the `WITNESS` as it begins and, unless it is cancelled, ends."""
+    tell = WITNESS.get(lambda *_: None)
+    tell(step, call, None)
+    try:
+        outcome = await work
+    except Exception as error:
+        tell("ended", call, {"raised": type(error).__name__})
+        raise
+    tell("withdrawn" if withdrawn and withdrawn.cancel_called else "ended", call, outcome)
+    return outcome
+
+
+async def decide(call: ToolCall) -> Decision:
+    """On a tool of the model's own. It waits, so what nobody decides at once is denied."""
+    ctx = Context.current()
+    # As in `LiveCalls.run`.
+    return await on_behalf_of(None, ctx.decide, call) if ctx else Decision(approved=False)
+
+
 class LiveCalls:
-    """The calls of one request, whose tools have the names ``offered``. Close it after that."""
+    """A block around one request, whose tools have the names ``offered``."""
 
     def __init__(self, offered: Collection[str]) -> None:
         asking = ASKING.get(None)
@@ -60,8 +89,13 @@ class LiveCalls:
         self._ended: list[str] = []
         self._failures = 0
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._agent.work.release(self._failures)
+        if isinstance(error, ProviderError):  # the model's, or that of an agent which it called
+            error.partial = error.partial or bool(self._taken)
 
     async def run(self, call: ToolCall, withdrawn: trio.CancelScope) -> ToolResult:
         """Several may run at once. Cancel ``withdrawn`` to end this one with an error result."""
@@ -74,7 +108,9 @@ class LiveCalls:
             run.note = self._note
             self._note(call, None)
             try:
-                await run.run()
+                # The call is the model's, even if a middleware stands in for that. Otherwise the
+                # agents under it would skip that middleware.
+                await on_behalf_of(None, run.run)
             except Exception:
                 # It is work until the request has ended, or a parked call would pause the run.
                 agent.work.hold()

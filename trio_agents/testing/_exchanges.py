@@ -17,15 +17,17 @@ import itertools
 import json
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 
+from trio_agents._agent.live_calls import Step
 from trio_agents._convert import jsontext
 from trio_agents._convert.annotations import TAG
 from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.strict import STRICT, structure
 from trio_agents._format import events, values
+from trio_agents._values.approvals import Decision
 from trio_agents._values.messages import Message, ToolCall, ToolResult
 from trio_agents._values.requests import EventDelta, SessionDelta, origin
 from trio_agents._values.usage import Usage
@@ -116,11 +118,22 @@ class Transcriber:
         return Exchange(agent, path, known.data(head), known.texts)
 
 
+def outcome_data(outcome: object) -> Any:
+    """What a CLI got back for a call or a question. Like a request, it is only to be compared."""
+    return _Transcribed().data(outcome)
+
+
+def step_data(step: Step, call: ToolCall, outcome: object) -> JSON:
+    """The piece for the start or the end of a CLI's call of a tool of ours, or of its question."""
+    return {"step": step, "call": _data(call), "outcome": outcome_data(outcome)}
+
+
 def piece_data(piece: object) -> object:
     if isinstance(piece, TextDelta):
         return piece.text
     if isinstance(piece, EventDelta):
-        return {"event": piece.kind.__name__, "fields": jsonable(piece.fields, otherwise=repr)}
+        fields = jsonable(piece.fields, otherwise=repr)
+        return {"event": piece.kind.__name__, "fields": fields, **_data(piece.named)}
     return _data(piece)
 
 
@@ -129,7 +142,10 @@ def read_piece(data: Any) -> Any:
         return TextDelta(data)
     if "event" in data:
         kinds = {kind.__name__: kind for kind in events.Event.__args__}
-        return EventDelta(kinds[data["event"]], tuple(data["fields"]))
+        named = {key: structure(STRICT, data[key], Decision) for key in data.keys() & {"decision"}}
+        return EventDelta(kinds[data["event"]], tuple(data["fields"]), named)
+    if data.get("step") in get_args(Step):
+        return data["step"], structure(STRICT, data["call"], ToolCall), data["outcome"]
     return structure(STRICT, data, ReasoningDelta | CallDelta | SessionDelta | Usage)
 
 
@@ -203,8 +219,13 @@ def read(content: bytes) -> list[Exchange]:
         exchange.ending = entry
         # Now, so that damage shows before the run starts.
         read_ending(exchange.ending)
-        for piece in exchange.pieces:
-            read_piece(piece)
+        begun = set()
+        for piece in map(read_piece, exchange.pieces):
+            match piece:
+                case ("called" | "asked", call, _):
+                    begun.add(call.id)
+                case (_, call, _):
+                    begun.remove(call.id)
         exchanges.append(exchange)
         before = exchange
     return exchanges

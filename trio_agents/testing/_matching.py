@@ -97,13 +97,25 @@ class Unused:
         comparable = _comparable(data)
         if (number := self._numbers.get(canonical(comparable))) is not None:
             return number
-        # A key is one word, unless we know better. A file may hide any variable's value.
-        known = map(re.escape, [*secrets_of(self._model), *filter(None, os.environ.values())])
-        key = "(?:" + "|".join(known) + r'|[^\s"]+?)'
+        key = _key_pattern(self._model)
         for masked, number in self._masked:
             if _fits(masked, data, key) or _fits(masked, comparable, key):
                 return number
         return None
+
+
+def changes(recorded: Any, now: Any, model: object) -> list[str]:
+    """Where what a CLI would get back differs from what it got, with both values."""
+    if _fits(recorded, now, _key_pattern(model)):
+        return []
+    old, new = (dict(_leaves(hidden(each, secrets_of(model)), "")) for each in (recorded, now))
+    return _differences(old, new)
+
+
+def _key_pattern(model: object) -> str:
+    """A key is one word, unless we know better. A file may hide any variable's value."""
+    known = map(re.escape, [*secrets_of(model), *filter(None, os.environ.values())])
+    return "(?:" + "|".join(known) + r'|[^\s"]+?)'
 
 
 def _places(exchange: Exchange, parts: object) -> list[object]:

@@ -2,6 +2,8 @@
 
 Both are a middleware that goes directly around every model, in each run that starts in the block.
 So all that is above a model runs for real: tools, approvals, retries, budgets, other middleware.
+A CLI calls tools and asks for approval in the middle of a request, so those steps are among its
+pieces. A replay takes them again, and compares what comes back, as no later request would show it.
 """
 
 from __future__ import annotations
@@ -19,14 +21,16 @@ import attrs
 import trio
 import trio.testing
 
-from trio_agents import CompositionError, Context, Middleware, ProviderError
+from trio_agents import CompositionError, Context, Middleware, ProviderError, ToolCall
+from trio_agents._agent.live_calls import WITNESS, LiveCalls, Step, decide
 from trio_agents._agent.model_call import with_call_ids
+from trio_agents._nursery import open_nursery
 from trio_agents._services.route import Route
 from trio_agents._values.requests import CaughtCall, Delta, Emit, Reply, Request, Respond
 from trio_agents.testing import _exchanges as exchanges
 from trio_agents.testing._exchanges import Exchange, Transcriber
 from trio_agents.testing._hiding import secrets_of, telling_its_keys
-from trio_agents.testing._matching import Unused
+from trio_agents.testing._matching import Unused, changes
 from trio_agents.testing._scripted import override
 
 LONGEST_WAIT = 600
@@ -139,6 +143,7 @@ class _Recorder(_Tape):
             exchange.pieces.append(exchanges.piece_data(piece))
             await emit(piece)
 
+        token = WITNESS.set(lambda *step: exchange.pieces.append(exchanges.step_data(*step)))
         try:
             # The ids of calls are in paths, so a replay must not make up others.
             reply = with_call_ids(await proceed(request, note))
@@ -147,6 +152,8 @@ class _Recorder(_Tape):
             if _is_outage(error):
                 self.outages[exchange.parts] = exchange.agent
             raise
+        finally:
+            WITNESS.reset(token)
         exchange.ending = exchanges.ending_data(reply, request.model)
         if self.outages:
             self.outages.pop(exchange.parts, None)
@@ -174,19 +181,25 @@ class _Player(_Tape):
         exchange = self._unused.take(asked, request.model)
         if exchange is None:
             # A racer may get further than it did when the winner was slow. Let the winner end it.
-            with trio.move_on_after(1):
-                await trio.testing.wait_all_tasks_blocked()
+            await _let_others_run()
             # The whole run ends, so that no `retry`, `catch` or race can hide this from the test.
             await ctx.abort(AssertionError(self._mismatch(asked)))
-        for piece in exchange.pieces:
-            await emit(exchanges.read_piece(piece))
-            await trio.lowlevel.checkpoint()
         ending = exchanges.read_ending(exchange.ending)
+        with LiveCalls([spec.name for spec in request.tools]) as calls:
+            async with open_nursery() as nursery:
+                steps = _Steps(self._file, ctx, request, calls, nursery)
+                for piece in map(exchanges.read_piece, exchange.pieces):
+                    await (steps.take(*piece) if isinstance(piece, tuple) else emit(piece))
+                    await trio.lowlevel.checkpoint()
+                if ending is None:
+                    await trio.sleep(LONGEST_WAIT)
+                elif nursery.child_tasks:  # the CLI did not wait for these
+                    await _let_others_run()
+                nursery.cancel_scope.cancel()
         if isinstance(ending, Reply):
             return exchanges.as_from(request.model, ending)
         if ending is not None:
             raise ending
-        await trio.sleep(LONGEST_WAIT)
         await ctx.abort(
             AssertionError(
                 f"This request of {asked.agent!r} was cancelled when {self._file} was "
@@ -201,3 +214,44 @@ class _Player(_Tape):
             f"A request of {asked.agent!r} is not in {self._file}, and was not sent. "
             f"The nearest differs in:\n{self._unused.nearest(asked)}\n{_AGAIN}"
         )
+
+
+@attrs.define(eq=False, repr=False)
+class _Steps:
+    """A CLI's calls and questions in one replayed request. They overlap as they did."""
+
+    _file: Path
+    _ctx: Context
+    _request: Request
+    _calls: LiveCalls
+    _nursery: trio.Nursery
+    _open: dict[str, tuple[trio.CancelScope, trio.Event]] = attrs.Factory(dict)
+    _outcomes: dict[str, object] = attrs.Factory(dict)
+
+    async def take(self, step: Step, call: ToolCall, recorded: object) -> None:
+        if step in ("called", "asked"):
+            self._open[call.id] = trio.CancelScope(), trio.Event()
+            self._nursery.start_soon(self._run, step, call, *self._open[call.id])
+            return
+        withdrawn, ended = self._open.pop(call.id)
+        if step == "withdrawn":  # so the CLI never saw its result
+            await _let_others_run()
+            withdrawn.cancel()
+        await ended.wait()
+        now = exchanges.outcome_data(self._outcomes.pop(call.id))
+        if step == "ended" and (lines := changes(recorded, now, self._request.model)):
+            what = f"{self._ctx.stage.name!r} got another answer to its call of {call.name!r}"
+            lines = [f"{what} than {self._file} has. It differs in:", *lines, _AGAIN]
+            await self._ctx.abort(AssertionError("\n".join(lines)))
+
+    async def _run(
+        self, step: Step, call: ToolCall, withdrawn: trio.CancelScope, ended: trio.Event
+    ) -> None:
+        work = decide(call) if step == "asked" else self._calls.run(call, withdrawn)
+        self._outcomes[call.id] = await work
+        ended.set()
+
+
+async def _let_others_run() -> None:
+    with trio.move_on_after(1):
+        await trio.testing.wait_all_tasks_blocked()

@@ -17,8 +17,8 @@ from typing import ClassVar
 import attrs
 import trio
 
-from trio_agents import Context, Decision, Reply, Request, Settings
-from trio_agents._agent.live_calls import LiveCalls
+from trio_agents import Reply, Request, Settings
+from trio_agents._agent.live_calls import LiveCalls, decide, witnessed
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
 from trio_agents._values.checks import refuse_under_override
@@ -27,7 +27,6 @@ from trio_agents._values.errors import (
     CommandError,
     CompositionError,
     ContinuationError,
-    ProviderError,
 )
 from trio_agents._values.messages import AssistantMessage
 from trio_agents._values.requests import Emit, SessionDelta, TextDelta, origin
@@ -95,16 +94,10 @@ class Cli:
         return Reply(AssistantMessage(answer, author), usage=turn.dialect.usage)
 
     async def _with_tools(self, turn: Turn, request: Request) -> str:
-        calls = LiveCalls([spec.name for spec in request.tools])
-        server = ToolServer(request.tools, self.max_line, calls)
-        try:
+        with LiveCalls([spec.name for spec in request.tools]) as calls:
+            server = ToolServer(request.tools, self.max_line, calls)
             async with server.serving() as turn.dialect.relay:
                 answer = await turn.take()
-        except ProviderError as error:  # the CLI's, or that of an agent which it called
-            error.partial = error.partial or server.was_called
-            raise
-        finally:
-            calls.close()
         if not (server.was_listed or server.was_called):
             raise CommandError(
                 f"{turn.dialect.label} answered without ever asking for your tools. Check that it "
@@ -284,9 +277,10 @@ class Talk(Turn):
             async for line in command.lines:
                 await self._read(line)
                 if dialect.question is not None:
-                    # The CLI waits for the answer, so what nobody decides at once is denied.
-                    ctx, call = Context.current(), dialect.question.call
-                    decision = await ctx.decide(call) if ctx else Decision(approved=False)
+                    work = decide(call := dialect.question.call)
+                    # Any other launch's recording has no place for questions.
+                    is_kept = dialect.options.access == "ask" or dialect.relay
+                    decision = await (witnessed("asked", call, work) if is_kept else work)
                     await self._pass_on(dialect.report(call.id, decision))
                     dialect.decide(decision)
                 await self._flush()

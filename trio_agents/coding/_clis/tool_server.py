@@ -22,7 +22,7 @@ import attrs
 import trio
 
 from trio_agents import CompositionError, File
-from trio_agents._agent.live_calls import LiveCalls
+from trio_agents._agent.live_calls import LiveCalls, witnessed
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
 from trio_agents._values.messages import Text, ToolCall, new_call_id
@@ -162,7 +162,8 @@ class _Caller:
         async with open_nursery() as nursery:
             if (token := at(params, "_meta", "progressToken")) is not None:
                 nursery.start_soon(self._keep_alive, token)
-            result = await self._server.calls.run(call, withdrawn)
+            work = self._server.calls.run(call, withdrawn)
+            result = await witnessed("called", call, work, withdrawn)
             nursery.cancel_scope.cancel()
         if not withdrawn.cancel_called:
             content = [*map(_block, result.parts)]
