@@ -63,8 +63,7 @@ _BATCH_BYTES = 16_000_000
 _IDS_AT_ONCE = 2000
 _POSTGRESQL_THREADS = 3  # with the writer's and a quota's, the connections of a default pool
 
-# What waits in Trio serves one Trio run, and a store may serve many.
-_QUEUES: RunVar[WeakKeyDictionary[Database, _Queues] | None] = RunVar("queues")
+_ON_THIS_LOOP: RunVar[WeakKeyDictionary[Database, dict[type, Any]] | None] = RunVar("stores")
 _SET_TIMEOUTS = sa.text(
     "SELECT set_config('lock_timeout', :lock, true),"
     " set_config('idle_in_transaction_session_timeout', :idle, true)"
@@ -312,14 +311,16 @@ class Database:
         return waiter
 
     def _queues(self) -> _Queues:
-        queues = _QUEUES.get(None)
-        if queues is None:
-            queues = WeakKeyDictionary()
-            _QUEUES.set(queues)
-        if self not in queues:
-            threads = 1 if self.is_sqlite else _POSTGRESQL_THREADS
-            queues[self] = _Queues(trio.CapacityLimiter(threads))
-        return queues[self]
+        threads = 1 if self.is_sqlite else _POSTGRESQL_THREADS
+        return self.on_this_loop(_Queues, lambda: _Queues(trio.CapacityLimiter(threads)))
+
+    def on_this_loop(self, kind: type[T], make: Callable[[], T]) -> T:
+        """Its one ``kind`` in this Trio run. What waits in Trio serves one, and a store many."""
+        if (every := _ON_THIS_LOOP.get(None)) is None:
+            _ON_THIS_LOOP.set(every := WeakKeyDictionary())
+        ours = every.setdefault(self, {})
+        found: T = ours.get(kind) or ours.setdefault(kind, make())
+        return found
 
     async def _attempt(self, work: Work[T], atomic: bool, asked: float) -> T:
         # Otherwise each one in a queue would wait its own full time for a dead database.

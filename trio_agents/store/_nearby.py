@@ -13,12 +13,11 @@ import contextlib
 import math
 from collections import Counter
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import attrs
 import sqlalchemy as sa
 import trio
-from trio.lowlevel import RunVar
 
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._tables import KEYS
@@ -29,8 +28,6 @@ MARK_SECONDS = 1
 """How often a key is marked as watched."""
 _LOOK_SECONDS = 0.125
 _KEYS_A_LOOK = 2000  # with more keys than this, looks come further apart
-
-_ALL: RunVar[WeakKeyDictionary[Database, Nearby] | None] = RunVar("nearby")
 
 
 @attrs.define(eq=False, repr=False)
@@ -63,12 +60,7 @@ class Nearby:
 
 
 def nearby(database: Database) -> Nearby:
-    every = _ALL.get(None)
-    if every is None:
-        _ALL.set(every := WeakKeyDictionary())
-    if database not in every:
-        every[database] = Nearby()
-    return every[database]
+    return database.on_this_loop(Nearby, Nearby)
 
 
 async def wait(bell: trio.Event, period: float) -> None:
