@@ -179,6 +179,7 @@ async def test_a_task_has_only_so_many_streams(monkeypatch, autojump_clock):
             assert held.cancelled_caught
 
 
+@pytest.mark.slow
 def test_only_serving_needs_the_store():
     code = """if True:
         import sys, trio

@@ -15,10 +15,8 @@ import msgspec
 import sqlalchemy as sa
 import trio
 
-from trio_agents import Context
-from trio_agents._format.events import Event, Progress, StageStarted
+from trio_agents import Context, ContinuationError, Event, Progress, StageStarted
 from trio_agents._format.snapshot import contents_of
-from trio_agents._values.errors import ContinuationError
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._input import input_of, rulings_in
 from trio_agents.a2a._parts import text_of

@@ -9,11 +9,10 @@ from urllib.parse import parse_qs
 
 import trio
 
-from trio_agents import Context
+from trio_agents import Context, ContinuationError
 from trio_agents._asgi import STALL_SECONDS, AsgiClient
 from trio_agents._convert import jsontext
 from trio_agents._values.callbacks import call
-from trio_agents._values.errors import ContinuationError
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._account import UNGUESSABLE, Account, Task
 from trio_agents.a2a._input import check_message

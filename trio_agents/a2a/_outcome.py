@@ -12,8 +12,8 @@ from typing import Any
 import attrs
 import msgspec
 
+from trio_agents import Progress
 from trio_agents._convert import jsontext
-from trio_agents._format.events import Progress
 from trio_agents._values.messages import Opaque, Text
 from trio_agents._values.requests import EventDelta, TextDelta
 from trio_agents.a2a import _wire as wire

@@ -63,18 +63,14 @@ def has_file(part: Part) -> bool:
     return part.raw is not None or part.url is not None
 
 
-def bytes_of(raw: str) -> bytes:
-    """Either alphabet of base64 is allowed, padded or not. Raises `ValueError`."""
-    digits = "".join(raw.split()).rstrip("=")
-    return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
-
-
 def file_as_sent(part: Part) -> File:
     """The file in ``part``, of whatever kind, with its bytes untouched. Raises `ValueError`."""
     media_type = part.media_type or _UNKNOWN_TYPE
     if part.raw is None:
         return File(media_type=media_type, url=part.url, name=part.filename)
-    return File(media_type=media_type, data=bytes_of(part.raw), name=part.filename)
+    digits = "".join(part.raw.split()).rstrip("=")  # in either alphabet, padded or not
+    data = base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    return File(media_type=media_type, data=data, name=part.filename)
 
 
 def takes_files(kind: Any) -> bool:

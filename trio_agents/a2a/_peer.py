@@ -16,11 +16,11 @@ import attrs
 import httpx2
 import trio
 
+from trio_agents import IncompleteResponse, ProviderError
 from trio_agents._convert import jsontext
 from trio_agents._http.secrets import shown_url
 from trio_agents._http.server import Limits, Response, Server, join_url, origin_of
 from trio_agents._secrets import blank
-from trio_agents._values.errors import IncompleteResponse, ProviderError
 from trio_agents.a2a import _wire as wire
 from trio_agents.models._shared.failures import may_pass
 

@@ -15,16 +15,13 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import trio
 
-from trio_agents import Middleware, aio
+from trio_agents import Budget, CompositionError, Middleware, PendingCall, aio
 from trio_agents._asgi import AsgiClient, Message, Receive, Send
 from trio_agents._extras import needs_extra
 from trio_agents._http.server import parse_url
 from trio_agents._stages.stage import Stage, checked_options, node_of
 from trio_agents._values import checks
-from trio_agents._values.approvals import PendingCall
-from trio_agents._values.budget import Budget
 from trio_agents._values.callbacks import check_callable
-from trio_agents._values.errors import CompositionError
 from trio_agents._values.files import READ_BY_ALL
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._parts import JSON_TYPE, takes_files

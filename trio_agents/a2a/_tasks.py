@@ -30,7 +30,7 @@ import attrs
 import sqlalchemy as sa
 import trio
 
-from trio_agents._values.errors import ContinuationError
+from trio_agents import ContinuationError
 from trio_agents.a2a import _wire as wire
 from trio_agents.store._binding import Binding
 from trio_agents.store._mail import stop

@@ -14,13 +14,11 @@ from typing import Any
 import attrs
 import trio
 
-from trio_agents import Context, Middleware, RunOptions
+from trio_agents import Context, Middleware, RunOptions, RunPaused, Stage
 from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.jsontext import well_formed
 from trio_agents._format import events
-from trio_agents._format.snapshot import RunPaused
 from trio_agents._nursery import open_nursery
-from trio_agents._stages.stage import Stage
 from trio_agents._values import checks
 from trio_agents._values.approvals import InvalidDecision, PendingCall
 from trio_agents._values.errors import Blocked, CompositionError, ToolError
