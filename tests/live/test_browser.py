@@ -1,81 +1,197 @@
-"""The two web examples, started by their commands and driven in Chromium."""
+"""The example `support_desk`, driven in Chromium.
+
+Each test leaves screenshots of its states in its temporary folder, if ``SCREENSHOTS`` is set.
+"""
 
 import contextlib
 import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import uuid
-from functools import partial
-from pathlib import Path
 
+import attrs
+import httpx2
 import pytest
 import trio
+from anyio.from_thread import start_blocking_portal
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.procs import marked, until
-from tests.support.server import PARK, chat_calls, chat_delta, chat_text, serve
+from tests.support.desk import CHOOSE, EXAMPLE, TO_BILLING, load, refund, running
+from tests.support.procs import marked
+from tests.support.server import PARK, chat_delta, chat_text, error, serve
 from trio_agents._nursery import open_nursery
 
-EXAMPLES = Path(__file__).parents[2] / "docs/examples"
-TO_BILLING = chat_calls(("transfer_to_billing", {}))
-REFUND = chat_calls(("refund", {"item": "kettle"}))
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]
 HOSTILE = '<img src=x onerror="window.owned=1"><script>window.owned=1</script><b>&amp;</b>'
-PARKED = [chat_delta(content="Once upon"), PARK]
+ONCE = chat_delta(content="Once upon")
+DESKTOP, PHONE = {"width": 1100, "height": 700}, {"width": 360, "height": 680}
+KETTLE = "Refund $35 for your kettle?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A copy of the example as a clone has it, so that nothing is built in the checkout."""
+    made = shutil.ignore_patterns("node_modules", "built", "*.sqlite3*")
+    return shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("example") / "desk", ignore=made)
+
+
+@pytest.fixture(scope="module")
+def example(folder):
+    example = load(folder)
+    example["build_page"]()
+    return example
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need Chromium on PATH."
+    expect.set_options(timeout=30_000)
+    with (
+        sync_playwright() as playwright,
+        contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=FLAGS)) as it,
+    ):
+        yield it
 
 
 @pytest.fixture
-def drive(tmp_path):
-    """Starts the example, gives its page to ``script`` in a thread, and ends it with Ctrl-C."""
+def visit(browser):
+    """Opens an address in a browser that has never been there."""
+    errors = []
+    with contextlib.ExitStack() as stack:
 
-    async def drive(script, server=None, example="support_chat"):
-        app = EXAMPLES / example / "app.py"
-        argv = [sys.executable, app, "--port", "0", "--database", tmp_path / "db"]
-        env = os.environ | {"MARK": (mark := uuid.uuid4().hex)}
-        if server is not None:
-            argv += ["--model", "ollama:test"]
-            env["OLLAMA_BASE_URL"] = f"{server.url}/v1"
-        with (log := tmp_path / "log").open("wb") as file:
-            async with open_nursery() as nursery:
-                app = await nursery.start(partial(trio.run_process, argv, env=env, stderr=file))
-                found = await until(lambda: re.search(r"unning on (\S+) ", log.read_text()), 600)
-                await trio.to_thread.run_sync(browse, script, found[1], 30 if server else 300)
-                app.send_signal(signal.SIGINT)
-        assert marked(mark) == []
-        assert "Traceback" not in log.read_text()
-
-    return drive
-
-
-def browse(script, url, seconds):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on PATH."
-    expect.set_options(timeout=seconds * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        with contextlib.closing(browser):
-            page, errors = browser.new_page(viewport={"width": 800, "height": 640}), []
-            page.set_default_timeout(seconds * 1000)
-            page.on("pageerror", lambda error: errors.append(error))
+        def visit(url, **options):
+            context = stack.enter_context(browser.new_context(**{"viewport": DESKTOP} | options))
+            context.on("weberror", lambda error: errors.append(error.error))
+            page = context.new_page()
             page.goto(url)
-            script(page)
-            assert errors == []
+            return page
+
+        yield visit
+    assert errors == []
+
+
+@attrs.define
+class Network:
+    """Lies between the browser and the desk, and can fail."""
+
+    port: int
+    is_up: bool = True
+    connections: list = attrs.field(factory=list)
+
+    def cut(self):
+        self.is_up = False
+        for scope in self.connections:
+            scope.cancel()
+
+    async def carry(self, near):
+        async def copy(source, target):
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for data in source:
+                    await target.send_all(data)
+            nursery.cancel_scope.cancel()
+
+        if self.is_up:
+            far = await trio.open_tcp_stream("127.0.0.1", self.port)
+            async with far, trio.open_nursery() as nursery:
+                self.connections.append(nursery.cancel_scope)
+                nursery.start_soon(copy, near, far)
+                nursery.start_soon(copy, far, near)
+
+
+@attrs.frozen
+class Desk:
+    url: str
+    requests: list
+    """What its model was asked."""
+    network: Network
+    call: object
+    """Calls a function in the servers' thread."""
+
+    def heard(self, index):
+        return [message["content"] for message in self.requests[index].json["messages"][1:]]
+
+
+@pytest.fixture
+def start(example, tmp_path):
+    """Starts the desk on a model that gives these replies."""
+
+    @contextlib.asynccontextmanager
+    async def serving(replies, options):
+        async with (
+            serve(*replies) as server,
+            running(example, server, tmp_path / "db", **options) as url,
+            open_nursery() as nursery,
+        ):
+            network = Network(int(url.rpartition(":")[2]))
+            listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+            await nursery.start(trio.serve_listeners, network.carry, listeners)
+            port = listeners[0].socket.getsockname()[1]
+            yield Desk(f"http://127.0.0.1:{port}", server.requests, network, portal.call)
+            nursery.cancel_scope.cancel()
+
+    def start(*replies, **options):
+        return stack.enter_context(portal.wrap_async_context_manager(serving(replies, options)))
+
+    with start_blocking_portal("trio") as portal, contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def look(tmp_path):
+    def look(page, state):
+        if not os.environ.get("SCREENSHOTS"):
+            return
+        size = page.viewport_size
+        for viewport, scheme in (DESKTOP, "light"), (PHONE, "dark"):
+            page.set_viewport_size(viewport)
+            page.emulate_media(color_scheme=scheme)
+            page.screenshot(path=tmp_path / f"{state}-{viewport['width']}.png")
+        page.set_viewport_size(size)
+
+    return look
+
+
+def box(page):
+    return page.get_by_role("textbox", name="Message")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name)
+
+
+def orders(page):
+    return page.get_by_role("region", name="Your orders")
 
 
 def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_role("button", name="Send").click()
-
-
-def click(page, name):
-    page.get_by_role("button", name=name).click()
+    box(page).fill(text)
+    button(page, "Send").click()
 
 
 def expect_log(page, *texts):
-    expect(page.locator("#log p")).to_have_text(list(texts))
+    expect(page.get_by_role("log").locator("p")).to_have_text(list(texts))
+
+
+def expect_for_good(page, *texts):
+    expect_log(page, *texts)
+    page.reload()
+    expect_log(page, *texts)
+
+
+def press(page, name):
+    """Reach the control of that name with Shift+Tab, and press Enter."""
+    control = button(page, name).or_(page.get_by_role("link", name=name)).last
+    expect(control).to_be_enabled()
+    for _ in range(15):
+        page.keyboard.press("Shift+Tab")
+        if control.evaluate("control => control === document.activeElement"):
+            return page.keyboard.press("Enter")
+    pytest.fail(f"The keyboard does not reach {name}.")
 
 
 async def closed(request):
@@ -83,117 +199,250 @@ async def closed(request):
         await request.closed.wait()
 
 
-async def test_a_refund_waits_for_approval_even_across_a_reload(drive):
-    def script(page):
-        say(page, "Refund it.")
-        click(page, "Deny")
-        expect_log(page, "Refund it.", "Sorry.")
-        say(page, "Please.")
-        expect(page.locator("#call")).to_have_text('refund {"item":"kettle"}')
-        page.reload()
-        expect(page.locator("#orders")).to_contain_text("kettle, $35: delivered")
-        click(page, "Approve")
-        expect(page.locator("#orders")).to_contain_text("kettle, $35: refunded")
-        expect(page.locator("#log p").last).to_have_text("Done.")
-
-    async with serve(TO_BILLING, REFUND, chat_text("Sorry."), REFUND, chat_text("Done.")) as server:
-        await drive(script, server)
-
-
-async def test_the_stop_button_closes_the_request_and_the_chat_goes_on(drive):
-    def script(page):
-        say(page, "A story.")
-        expect_log(page, "A story.", "Once upon")
-        assert not server.requests[0].closed.is_set()
-        click(page, "Stop")
-        trio.from_thread.run(closed, server.requests[0])
-        expect(page.get_by_role("status")).to_have_text("Stopped.")
-        say(page, "Go on.")
-        expect_log(page, "A story.", "Once upon", "Go on.", "a time.")
-
-    async with serve(PARKED, chat_text("a time.")) as server:
-        await drive(script, server)
-    assert server.requests[1].json["messages"][-2]["content"] == "Once upon"
+def test_a_refund_by_keyboard_alone_and_across_reloads(start, visit, look):
+    desk = start(TO_BILLING, CHOOSE, refund("kettle"), chat_text("It is on its way."))
+    page = visit(desk.url)
+    expect(button(page, "Send")).to_be_enabled()
+    look(page, "empty")
+    page.keyboard.type("A refund.\n")
+    opening = "A refund.", "Passed to billing."
+    expect_for_good(page, *opening, "Which order do you mean?")
+    look(page, "choosing")
+    press(page, "The kettle")
+    expect(box(page)).to_be_focused()
+    expect_for_good(page, *opening, "You chose the kettle.", KETTLE)
+    expect(page.get_by_role("status")).to_have_text(KETTLE)
+    expect(orders(page)).to_contain_text("kettle, $35 delivered")
+    look(page, "asking")
+    press(page, "Approve")
+    expect(box(page)).to_be_focused()
+    expect(page.get_by_role("status")).to_have_text("It is on its way.")
+    expect(orders(page)).to_contain_text("kettle, $35 refunded")
+    paid = "You chose the kettle.", "Refunded $35 for your kettle.", "It is on its way."
+    expect_for_good(page, *opening, *paid)
+    look(page, "refunded")
+    assert "kettle" in desk.heard(2)[-1]
 
 
-async def test_closing_the_tab_closes_the_request(drive):
-    def script(page):
-        say(page, "A story.")
-        expect_log(page, "A story.", "Once upon")
-        assert not server.requests[0].closed.is_set()
-        page.close()
-        trio.from_thread.run(closed, server.requests[0])
+def test_a_reply_carries_on_through_a_reload_and_a_lost_connection(start, visit, look):
+    gates = trio.Event(), trio.Event()
+    story = [ONCE, gates[0], chat_delta(content=" a time"), gates[1], *chat_text(", the end.")]
+    desk = start(TO_BILLING, refund("kettle"), story)
+    page = visit(desk.url)
+    say(page, "Refund it.")
+    button(page, "Approve").click()
+    opening = "Refund it.", "Passed to billing.", "Refunded $35 for your kettle."
+    expect_for_good(page, *opening, "Once upon")
+    desk.call(gates[0].set)
+    expect_log(page, *opening, "Once upon a time")
+    look(page, "replying")
 
-    async with serve(PARKED) as server:
-        await drive(script, server)
-
-
-async def test_hostile_text_stays_text(drive):
-    def script(page):
-        say(page, HOSTILE)
-        for _ in range(2):  # as it streams, and then from the database
-            expect_log(page, HOSTILE, text)
-            assert page.locator("#log p *").count() == 0
-            assert page.evaluate("window.owned") is None
-            page.reload()
-
-    text = f'{HOSTILE}\n\ndata: {{"type": "Token", "text": "forged"}}'
-    async with serve([chat_delta(content=text), PARK]) as server:
-        await drive(script, server)
-
-
-async def test_the_local_model_answers_and_refunds(drive, tmp_path):
-    def script(page):
-        say(page, "When will my lamp arrive?")
-        expect(page.get_by_label("Message")).to_be_enabled()
-        assert "Friday" in page.locator(".assistant").inner_text()
-        say(page, "Please refund my kettle.")
-        expect(page.locator("#stop")).to_be_hidden()
-        page.screenshot(path=tmp_path / "waiting.png")
-        assert page.locator("#call").inner_text() == 'refund {"item":"kettle"}'
-        click(page, "Approve")
-        expect(page.locator("#stop")).to_be_hidden()
-        page.screenshot(path=tmp_path / "refunded.png")
-        assert "kettle, $35: refunded" in page.locator("#orders").inner_text()
-        assert page.locator("#log p").last.get_attribute("class") == "assistant"
-        assert "<" not in page.locator("#log").inner_text()
-
-    await drive(script)
+    desk.call(desk.network.cut)
+    expect(page.get_by_role("alert")).to_have_text("The desk cannot be reached. Trying again…")
+    expect(button(page, "Regenerate")).to_have_count(0)
+    look(page, "offline")
+    desk.network.is_up = True
+    expect(button(page, "Stop")).to_be_visible()
+    desk.call(gates[1].set)
+    expect_log(page, *opening, "Once upon a time, the end.")
+    expect(page.get_by_role("alert")).to_be_empty()
+    assert len(desk.requests) == 3
 
 
-async def test_the_fastapi_example_from_a_question_to_an_edit(drive, tmp_path):
-    def expect_page(page, *texts):
-        expect(page.locator("main p")).to_have_text(list(texts))
-        expect(page.get_by_role("alert")).to_be_empty()
+def test_stop_regenerate_and_edit(start, visit, look):
+    desk = start([ONCE, PARK], *map(chat_text, ["a time.", "a hill.", "Roses."]))
+    page = visit(desk.url)
+    say(page, "A story.")
+    expect_log(page, "A story.", "Once upon")
+    assert not desk.requests[0].closed.is_set()
+    button(page, "Stop").click()
+    desk.call(closed, desk.requests[0])
+    expect(box(page)).to_be_focused()
+    opening = "A story.", "Once upon", "This reply was stopped."
+    expect_for_good(page, *opening)
 
-    def script(page):
-        say(page, HOSTILE)
-        start = HOSTILE, 'count_copies {"title":"Emma"}: done', HOSTILE
-        expect_page(page, *start)
-        assert (page.locator("main p *").count(), page.evaluate("window.owned")) == (0, None)
+    say(page, "Go on.")
+    expect_log(page, *opening, "Go on.", "a time.")
+    press(page, "Regenerate")
+    expect_for_good(page, *opening, "Go on.", "a hill.")
+    press(page, "Edit")
+    look(page, "editing")
+    page.keyboard.press("Escape")
+    expect(button(page, "Edit").last).to_be_focused()
+    button(page, "Edit").first.click()
+    page.keyboard.type(" No, a poem.\n")
+    expect_for_good(page, "A story. No, a poem.", "Roses.")
+    assert desk.heard(1) == desk.heard(2) == ["A story.", "Once upon", "Go on."]
+    assert desk.heard(3) == ["A story. No, a poem."]
 
-        say(page, "Reserve it.")
-        expect(page.get_by_role("button", name="Approve")).to_be_visible()
-        page.reload()
-        page.screenshot(path=tmp_path / "asking.png")
-        click(page, "Approve")
-        expect_page(page, *start, "Reserve it.", 'reserve {"title":"Emma"}: done', "Once upon")
-        click(page, "Stop")
-        trio.from_thread.run(closed, server.requests[3])
 
-        click(page, "Regenerate")
-        click(page, "Deny")
-        expect_page(page, *start, "Reserve it.", 'reserve {"title":"Emma"}: denied', "Very well.")
-        expect(page.get_by_role("button", name="Edit")).to_have_count(2)
-        page.once("dialog", lambda dialog: dialog.accept("And now?"))
-        page.get_by_role("button", name="Edit").first.click()
-        expect_page(page, "And now?", start[1], "None left.")
+def test_with_the_server_down_nothing_is_lost_or_drawn_as_sent(start, visit, look):
+    desk = start(TO_BILLING, refund("kettle"), chat_text("Very well."))
+    page = visit(desk.url)
+    say(page, "Refund it.")
+    expect(button(page, "Approve")).to_be_enabled()
+    desk.call(desk.network.cut)
+    say(page, "Well?")
+    expect(page.get_by_role("alert")).to_have_text("That was not sent. The desk cannot be reached.")
+    expect(box(page)).to_have_value("Well?")
+    button(page, "Approve").click()
+    expect(button(page, "Approve")).to_be_enabled()
+    expect_log(page, "Refund it.", "Passed to billing.", KETTLE)
+    look(page, "unsent")
 
-    count = chat_calls(("count_copies", {"title": "Emma"}))
-    reserve = chat_calls(("reserve", {"title": "Emma"}))
-    replies = [count, chat_text(HOSTILE), reserve, PARKED, reserve, chat_text("Very well.")]
-    async with serve(*replies, count, chat_text("None left.")) as server:
-        await drive(script, server, "fastapi_chat")
-    heard = [[message["content"] for message in r.json["messages"][1:]] for r in server.requests]
-    assert heard[1][-1] == "We have 1 copies of Emma."
-    assert (heard[7][0], heard[7][2:]) == ("And now?", ["We have 0 copies of Emma."])
+    desk.network.is_up = True
+    button(page, "Decline").click()
+    declined = "You declined the refund of $35 for your kettle."
+    expect_log(page, "Refund it.", "Passed to billing.", declined, "Very well.")
+    expect(page.get_by_role("alert")).to_be_empty()
+    expect(orders(page)).not_to_contain_text("refunded")
+
+
+def test_a_message_whose_answer_was_lost_is_found_again(start, visit):
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    page = visit(start(chat_text("Hello.")).url)
+    expect(button(page, "Send")).to_be_enabled()
+    page.route(lambda url: url.endswith("/api/chat"), lose_the_answer)
+    say(page, "Hi")
+    expect(page.get_by_role("alert")).to_contain_text("arrived after all")
+    expect_log(page, "Hi", "Hello.")
+
+
+def test_older_chats_and_messages_are_a_press_away(start, visit):
+    desk = start(*[chat_text("Yes.")] * 77)
+    with httpx2.Client(base_url=desk.url, verify=False, timeout=30) as client:
+        for number, thread in enumerate([*map(str, range(50)), *["long"] * 26]):
+            said = {"id": str(number), "role": "user", "parts": [{"type": "text", "text": "So?"}]}
+            client.post("/api/chat", json={"id": thread, "messages": [said]})
+    page = visit(f"{desk.url}/#long")
+    button(page, "Show earlier messages").click()
+    button(page, "Show older chats").click()
+    expect(page.get_by_role("article")).to_have_count(52)
+    say(page, "And?")
+    expect_log(page, *["So?", "Yes."] * 26, "And?", "Yes.")
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(51)
+    expect(button(page, "Show")).to_have_count(0)
+
+
+def test_a_double_click_acts_once(start, visit):
+    def click_twice(name, until):
+        """The second click lands where the first did, once the page has changed under it."""
+        button(page, name).click()
+        expect(button(page, until)).to_be_enabled()
+        button(page, until).hover()
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+
+    gate = trio.Event()
+    desk = start([gate, *TO_BILLING], refund("kettle", "lamp"), chat_text("Done."))
+    page = visit(desk.url)
+    box(page).fill("Refund both.")
+    click_twice("Send", until="Stop")
+    desk.call(gate.set)
+    click_twice("Approve", until="Approve")
+    button(page, "Decline").click()
+    outcomes = "Refunded $35 for your kettle.", "You declined the refund of $60 for your lamp."
+    expect_for_good(page, "Refund both.", "Passed to billing.", *outcomes, "Done.")
+    expect(orders(page)).to_contain_text("lamp, $60 arriving")
+
+
+def test_tabs_and_browsers_share_threads_and_keep_nothing(start, visit):
+    desk = start(*map(chat_text, ["One.", "Two.", "Three."]))
+    page = visit(desk.url)
+    say(page, "First")
+    expect_log(page, "First", "One.")
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    say(tab, "Second")
+    for each in tab, page:
+        expect_log(each, "First", "One.", "Second", "Two.")
+    press(page, "New chat")
+    expect_log(page)
+    say(page, "Third")
+    expect_log(page, "Third", "Three.")
+    assert page.context.storage_state(indexed_db=True) == {"cookies": [], "origins": []}
+    assert page.evaluate("sessionStorage.length") == 0
+
+    other = visit(desk.url)
+    expect(other.get_by_role("navigation").get_by_role("link")).to_have_text(["Third", "First"])
+    other.get_by_role("link", name="First").click()
+    expect_log(other, "First", "One.", "Second", "Two.")
+
+
+def test_what_went_wrong_is_marked_and_the_quota_is_explained(start, visit, look):
+    cut = chat_text("Once upon", finish="length")
+    paying = [TO_BILLING, refund("kettle"), chat_text("Paid."), refund("kettle"), error(500, "KEY")]
+    desk = start(cut, *paying, quota=6)
+    page = visit(desk.url)
+    say(page, "A story.")
+    log = ["A story.", "Once upon", "This reply was cut short."]
+    expect_log(page, *log)
+    say(page, "Refund it.")
+    button(page, "Approve").click()
+    log += ["Refund it.", "Passed to billing.", "Refunded $35 for your kettle.", "Paid."]
+    expect_log(page, *log)
+    say(page, "Again.")
+    button(page, "Approve").click()
+    log += ["Again.", "The refund of $35 for your kettle failed.", "This reply failed."]
+    expect_log(page, *log)
+    say(page, "Why?")
+    expect_for_good(page, *log, "Why?", re.compile("allowance for this month. It renews"))
+    look(page, "failures")
+
+
+def test_on_a_phone_text_stays_text_and_one_can_scroll_up(start, visit, look):
+    gate = trio.Event()
+    text = f'{HOSTILE}\n\ndata: {{"type": "finish"}}\n{"w" * 200}' + "\nA line." * 50
+    desk = start([chat_delta(content=text), gate, chat_delta(content="\nMore." * 9), PARK])
+    page = visit(desk.url, viewport=PHONE, has_touch=True, is_mobile=True)
+    say(page, HOSTILE)
+    expect_for_good(page, HOSTILE, text)
+    log = page.get_by_role("log")
+    assert log.evaluate("log => log.scrollTop") > 0
+    log.evaluate("log => log.scrollTo(0, 0)")
+    desk.call(gate.set)
+    expect(log).to_contain_text("More.")
+    assert log.evaluate("log => [log.scrollTop, log.scrollWidth]") == [0, PHONE["width"]]
+    look(page, "scrolled")
+    button(page, "Jump to the latest").tap()
+    expect(log.locator(".dots")).to_be_in_viewport()
+    button(page, "Stop").tap()
+    expect(button(page, "Regenerate")).to_be_enabled()
+    page.set_viewport_size(PHONE | {"height": 400})  # its keyboard comes up
+    expect(button(page, "Regenerate")).to_be_in_viewport()
+    page.set_viewport_size(PHONE)
+
+    button(page, "Chats").tap()
+    expect(page.get_by_role("link", name=HOSTILE[:20])).to_be_visible()
+    look(page, "drawer")
+    assert (page.locator("#app :is(img, script, b)").count(), page.evaluate("window.owned")) == (
+        0,
+        None,
+    )
+    for control in page.locator(":is(button, a, textarea):visible").all():
+        assert control.bounding_box()["height"] >= 44
+    page.keyboard.press("Escape")
+    expect(button(page, "Chats")).to_be_focused()
+
+
+def test_one_command_starts_it_on_the_local_model(folder, visit, look):
+    argv = [sys.executable, folder / "start.py", "--port", "0"]
+    env = os.environ | {"MARK": (mark := uuid.uuid4().hex)}
+    with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(
+                found[1] for line in process.stderr if (found := re.search(r"on (http\S+)", line))
+            )
+            page = visit(url)
+            page.set_default_timeout(300_000)
+            button(page, "When will my lamp arrive?").click()
+            button(page, "Regenerate").wait_for()
+            expect(page.get_by_role("status")).to_contain_text("Friday")
+            look(page, "local")
+        finally:
+            process.send_signal(signal.SIGINT)
+            log = process.stderr.read()
+    assert (process.returncode, marked(mark), "Traceback" in log) == (0, [], False)
