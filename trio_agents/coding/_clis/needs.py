@@ -14,9 +14,10 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
 
 import attrs
+
+from trio_agents.coding._clis.fields import at
 
 
 @attrs.frozen
@@ -228,13 +229,6 @@ def _load(file: Path, parse: Callable[[str], object] = json.loads) -> object:
         return parse(file.read_text(encoding="utf-8"))
     except (OSError, ValueError):  # it is for the CLI to say what is wrong with its settings
         return None
-
-
-def at(data: Any, *keys: object) -> Any:
-    """What is under these keys in JSON of any shape, or ``None``."""
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) and isinstance(key, str) else None
-    return data
 
 
 def _last(pattern: str, text: str) -> str | None:
