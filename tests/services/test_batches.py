@@ -1,5 +1,6 @@
 import math
 
+import httpx2
 import pytest
 import trio
 
@@ -12,6 +13,7 @@ from trio_agents import Agent, CompositionError, File, ProviderError, first_of
 from trio_agents._services.jobs import MAX_FAILED_POLLS
 from trio_agents._services.remote import account_of
 from trio_agents.middleware import open_batch, open_sources
+from trio_agents.models import Gemini
 from trio_agents.testing import ScriptedModel, override, recording
 
 
@@ -27,6 +29,16 @@ async def test_each_caller_gets_its_own_reply_from_one_job(protocol):
     assert (result.usage.requests, result.usage.output_tokens) == (20, 20 * fake.OUTPUT)
     assert not fake.leftovers() and all(file.lifetime < math.inf for file in fake.files.values())
     assert isinstance(fake, FakeOpenAI) or all(job.deleted for job in fake.jobs.values())
+
+
+async def test_geminis_jobs_may_hold_more_values_than_one_reply():
+    job = {"name": "batches/b", "metadata": {"state": "JOB_SUCCEEDED", "displayName": "tag"}}
+    answer = job | {"operations": [job], "response": {"dense": [0] * 1_100_000}}
+    response = httpx2.Response(200, json=answer)
+    async with httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: response)) as client:
+        account = account_of(Gemini("m", api_key=KEY, http_client=client))
+        assert (await account.poll("batches/b")).phase == "completed"
+        assert await account.find_job("tag") == "batches/b"
 
 
 async def test_tools_and_typed_output_and_events(protocol, autojump_clock):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 from urllib.parse import urlencode
 
 import attrs
 import trio
 
+from trio_agents._convert import jsontext
 from trio_agents._http.server import RequestOptions, Response
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import ProviderError
@@ -34,6 +36,7 @@ _JOBS = "batches/"
 _FIRST_WAIT = 0.1
 _LONGEST_WAIT = 5.0
 _SAME_IN_OPENAPI = ("description", "required", "minimum", "maximum", "minItems", "maxItems")
+_MAX_VALUES = 10_000_000
 _MAX_SCHEMAS = 2000
 _ENDINGS: dict[str, Phase] = {
     "SUCCEEDED": "completed",
@@ -137,7 +140,7 @@ class GeminiAccount(Account):
         return await self._find(_JOBS, tag)
 
     async def poll(self, id: str) -> JobState:
-        job = await self.call("GET", self.path_of_job(id))
+        job = await self._get_large(self.path_of_job(id))
         state = job["metadata"].get("state", "").rpartition("_")[2]
         reason = (job.get("error") or {}).get("message", "")
         output = job.get("response") or job["metadata"].get("output") or {}
@@ -162,9 +165,17 @@ class GeminiAccount(Account):
         return None if item is None else checked_id(item["name"], prefix)
 
     async def page(self, path: str, cursor: JSON) -> tuple[list[JSON], JSON]:
-        page = await self.call("GET", f"{path}?{urlencode({'pageSize': 100} | cursor)}")
+        page = await self._get_large(f"{path}?{urlencode({'pageSize': 100} | cursor)}")
         items = page.get("cachedContents") or page.get("operations", [])
         return items, present(pageToken=page.get("nextPageToken") or None)
+
+    async def _get_large(self, path: str) -> Any:
+        """One JSON document, which may have the results of whole jobs, and so of many replies."""
+
+        async def read(response: Response) -> Any:
+            return jsontext.loads(await response.read(), self.model.limits.json_depth, _MAX_VALUES)
+
+        return await self.exchange("GET", path, RequestOptions(), read)
 
 
 def _path(id: str, prefix: str) -> str:
