@@ -26,7 +26,7 @@ QUEUE = "queue"
 """The bell of the serving blocks. A key's bell is its id."""
 MARK_SECONDS = 1
 """How often a key is marked as watched."""
-_LOOK_SECONDS = 0.125
+_LOOK_SECONDS = 0.09375
 _KEYS_A_LOOK = 2000  # with more keys than this, looks come further apart
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 import attrs
@@ -43,7 +44,7 @@ from trio_agents.store._writer import RunEnd
 
 _WATCHED_SECONDS = 3
 """For how long a watcher that has said that it is there is taken to be."""
-_SAVE_SECONDS = {True: 0.125, False: 2}  # the log, by whether it is watched through the database
+_SAVE_SECONDS = {True: 0.09375, False: 2}  # the log, by whether it is watched through the database
 _SWEEP_SECONDS = 10
 
 _LOGGER = logging.getLogger("trio_agents.store")
@@ -243,6 +244,7 @@ class ServedRun(StoredRun):
         self._is_draining = False
         self._is_open = False
         self._is_watched = False
+        self._began = trio.current_time()
         self._hurry = trio.Event()
 
     @property
@@ -348,7 +350,9 @@ class ServedRun(StoredRun):
 
     def hear(self, letters: dict[str, bytes], is_stopped: bool, unwatched: float) -> None:
         super().hear(letters, is_stopped, unwatched)
-        was_watched, self._is_watched = self._is_watched, unwatched < _WATCHED_SECONDS
+        # Watchers that are now reading the memory marked the key while the run was queued.
+        age = trio.current_time() - self._began if self.log.watchers else math.inf
+        was_watched, self._is_watched = self._is_watched, unwatched < min(age, _WATCHED_SECONDS)
         if self._is_watched and not was_watched:
             self._hurry.set()
 
