@@ -33,7 +33,7 @@ from trio_agents._run.start import (
 )
 from trio_agents._values.approvals import InvalidDecision
 from trio_agents._values.continuation import Continuation
-from trio_agents._values.errors import AgentError, Blocked
+from trio_agents._values.errors import AgentError, Blocked, ContinuationError
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store._contents import (
@@ -112,7 +112,10 @@ class StoredRun(Intake):
         elif letters and self._line is self.start:
             invocation = self.started().invocation
             if not (invocation.run.ending or invocation.has_closed or self._is_turned_away):
-                self._hear_letters()
+                try:
+                    self._hear_letters()
+                except ContinuationError as error:  # this task may be another key's
+                    invocation.run.end(error)
 
     def _hear_letters(self) -> None:
         """Not while a run is held back: if that fails, the input and what was sent to it go."""

@@ -1308,3 +1308,19 @@ async def test_a_watcher_of_a_silent_run_is_still_known_to_be_there(process, aut
     async with process().serve(late), job.watch() as events:
         delays = [trio.current_time() - e.value async for e in events if isinstance(e, Progress)]
     assert max(delays) <= 0.25
+
+
+async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock, where):
+    flow = listener([])
+    first, second = process().bind(flow, "first"), process().bind(flow, "second")
+    async with process().serve(flow):
+        for chat in first, second:
+            await chat.submit("Go")
+            await trio.sleep(1)
+        await second.send("More")
+        sql(
+            where, "UPDATE trio_agents_rows SET data = :data WHERE name LIKE 'letter/%'", data=b"{}"
+        )
+        assert (await first.result()).output == "Done."
+        with pytest.raises(ContinuationError, match="letter"):
+            await second.result()
