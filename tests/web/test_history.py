@@ -103,6 +103,17 @@ async def test_history_has_a_message_as_its_guard_passed_it(site):
     assert texts(await history(site)) == ["Card ****", "One"]
 
 
+async def test_regenerating_a_message_as_its_guard_passed_it_runs_no_tool_again(site):
+    tools = [tool(lambda: site.paid.append(5), name="pay")]
+    guard = Guard(input=lambda text: text.replace("4242", "****"))
+    site.serve(agent("a", ToolCall("pay"), "One", "Two", tools=tools, middleware=[guard]))
+    await site.say("Card 4242")
+    again = site.protocol.regenerate("Card 4242") | {"messages": (await history(site))[:1]}
+    assert (said(await site.post(again)), site.paid) == ("Two", [5])
+    assert results(site.chat._flow.model.requests[-1])[0].name == "pay"
+    assert texts(await history(site)) == ["Card ****", "Two"]
+
+
 async def test_a_question_that_comes_before_the_guard_is_in_the_history(site):
     @stage
     async def confirm(text: str, ctx: Context) -> str:

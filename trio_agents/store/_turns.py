@@ -37,6 +37,7 @@ from trio_agents._format.snapshot import Snapshot, contents_of
 from trio_agents._run.result import Result
 from trio_agents._values.continuation import EMPTY, AgentState, Continuation
 from trio_agents._values.errors import ContinuationError
+from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from trio_agents._values.usage import NO_USAGE
 from trio_agents._values.wording import is_the_users
@@ -140,10 +141,13 @@ class Turns:
         number = self.labelled(label)
         if number is None:
             return None
-        if self._rows.get(_kept(number, "said")) is not None and number_in(label or "") is None:
-            is_same = self._said(number) == _saying(label, stamp)
-        else:
-            is_same = self.messages_of(number)[:1] == (UserMessage(input),)
+        if self._said(number) == _saying(label, stamp):
+            return number
+        # A release may have kept no digest, and a reloaded page has the input as a guard passed it.
+        is_message = isinstance(input, str) or (
+            isinstance(input, list) and all(isinstance(p, str | File) for p in input)
+        )
+        is_same = is_message and self.messages_of(number)[:1] == (UserMessage(input),)
         return number if is_same else None
 
     def note(self, stamp: Stamp, said: Digest | None = None) -> None:
