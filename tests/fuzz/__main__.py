@@ -20,14 +20,15 @@ from pathlib import Path
 
 MODULES = {
     "stored": ["continuation", "history", "snapshot", "repairs", "exact"],
+    "rows": ["log", "cut"],
     "http": ["http"],
     "models": ["sse", "chat", "responses", "anthropic", "gemini", "errors"],
     "whole": ["whole"],
     "web": ["post"],
-    "texts": ["skill", "partial"],
-    "files": ["recording", "audit"],
+    "texts": ["skill", "partial", "think", "sentences", "secrets", "pattern"],
+    "files": ["recording", "audit", "edit", "line-ends", "settings"],
     "remote": ["batch", "uploads", "a2a-client", "a2a-server"],
-    "clis": ["claude", "codex", "pi", "acpx", "acp"],
+    "clis": ["claude", "codex", "pi", "acpx", "acp", "app-server", "tool-server"],
 }
 TARGETS = {name: module for module, names in MODULES.items() for name in names}
 ROOT = str(Path(__file__).parents[2])

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import json
 import os
+import types
 from unittest import mock
 
 import trio.testing
 
 from tests.coding.fakes import WIRES
 from tests.fuzz.oracle import (
+    TOOLS,
     as_lines,
     as_text,
     check_error,
@@ -18,8 +21,9 @@ from tests.fuzz.oracle import (
     run,
 )
 from trio_agents import AgentError, ContinuationError
-from trio_agents.coding import Acp
-from trio_agents.coding._clis import runner
+from trio_agents.coding import Acp, Codex
+from trio_agents.coding._clis import runner, tool_server
+from trio_agents.messages import ToolResult
 
 
 class Printed:
@@ -107,8 +111,66 @@ def acp_outputs():
     yield as_lines([*start, {"id": 4, "error": {"code": -32000, "message": "No.", "data": {}}}])
 
 
+def app_server_outputs():
+    def notice(method, /, **params):
+        return {"method": method, "params": {"threadId": "t", **params}}
+
+    command = {"id": "c", "type": "commandExecution", "command": "ls"}
+    counts = {"inputTokens": 3, "cachedInputTokens": 1, "outputTokens": 1}
+    start = [
+        {"id": 1, "result": {}},
+        {"id": 2, "result": {"layers": [{"disabledReason": "It is not trusted."}]}},
+        {"id": 3, "result": {"thread": {"id": "t"}}},
+        {"id": 4, "result": {}},
+        notice("item/completed", item={"id": "r", "type": "reasoning", "summary": ["Hm"]}),
+        notice("item/started", item=command),
+        notice("item/commandExecution/requestApproval", itemId="c", reason="Why") | {"id": 0},
+        notice("item/completed", item=command | {"status": "declined", "exitCode": 1}),
+        notice("item/completed", item={"id": "m", "type": "agentMessage", "text": "Hi"}),
+        notice("thread/tokenUsage/updated", tokenUsage={"total": counts}),
+    ]
+    for turn in {"status": "completed"}, {"status": "failed", "error": {"message": "No."}}:
+        yield as_lines([*start, notice("turn/completed", turn=turn)])
+
+
+def call_tools(data):
+    """What a CLI says to our tool server. Each answer is a line of JSON."""
+
+    async def perform(call, withdrawn):
+        as_text(call.arguments)
+        return ToolResult(call.id, call.name, "Done")
+
+    async def talk():
+        requests = trio.testing.MemoryReceiveStream()
+        requests.put_data(data + b"\n")
+        requests.put_eof()
+        server = tool_server.ToolServer(TOOLS, 10_000, types.SimpleNamespace(run=perform))
+        await tool_server._Caller(server, trio.StapledStream(answers, requests)).serve()
+        answers.close()
+
+    answers = trio.testing.MemorySendStream()
+    run(talk)
+    for line in answers.get_data_nowait().splitlines():
+        assert json.loads(line)["jsonrpc"] == "2.0"
+
+
+def tool_requests():
+    call = {"name": "f", "arguments": {"n": 1}, "_meta": {"progressToken": 1}}
+    requests = [
+        {"id": 1, "method": "initialize", "params": {"protocolVersion": "2025-06-18"}},
+        {"id": 2, "method": "tools/list"},
+        {"id": 3, "method": "tools/call", "params": call},
+        {"method": "notifications/cancelled", "params": {"requestId": 3}},
+        {"id": 4, "method": "ping"},
+    ]
+    return [as_lines(requests)]
+
+
 TARGETS = {
     name: (functools.partial(read, wire.cls("coder", cwd=".")), functools.partial(outputs, wire))
     for name, wire in WIRES.items()
 }
 TARGETS["acp"] = functools.partial(read, Acp("coder", ["agent"], cwd=".", model="m")), acp_outputs
+ASKING = Codex("coder", cwd=".", access="ask", project_settings=False)
+TARGETS["app-server"] = functools.partial(read, ASKING), app_server_outputs
+TARGETS["tool-server"] = call_tools, tool_requests

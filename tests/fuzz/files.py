@@ -1,4 +1,4 @@
-"""Files that the library writes and reads back: recordings and audit logs."""
+"""Files that the library reads: its recordings and audit logs, users' code, and CLIs' settings."""
 
 import contextlib
 import functools
@@ -9,9 +9,23 @@ from pathlib import Path
 import trio
 
 from tests.fuzz.oracle import as_lines, as_text, run
-from trio_agents import Agent, AgentError, ProviderError, ToolCall
+from trio_agents import Agent, AgentError, ProviderError, ToolCall, ToolError
+from trio_agents.coding._clis.needs import needs_of
+from trio_agents.coding._workspace.text import FileText
+from trio_agents.coding._worktrees.changes import _unquoted, _with_line_ends_of
 from trio_agents.middleware import Audit
 from trio_agents.testing import ScriptedModel, recording
+
+CODE = [
+    b"one\r\ntwo\nthree",
+    b"caf\xe9 = 1\rtwo\r",
+    *["\ufeffone\r\ntwo\r\n".encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-32-be")],
+]
+SETTINGS = [
+    b'{"env": {"CLAUDE_CODE_USE_VERTEX": "1"}, "apiKeyHelper": "echo $A", "model": "a/{env:B}"}',
+    b'{"defaultProvider": "own", "providers": {"own": {"apiKey": "OWN_KEY"}}}',
+    b'profile = "p"\n[profiles.p]\nmodel_provider = "own"\n[model_providers.own]\nenv_key = "KEY"',
+]
 
 
 @contextlib.contextmanager
@@ -96,4 +110,45 @@ def audited(data):
             Audit.verify(path, "key")
 
 
-TARGETS = {"recording": (recorded, recordings), "audit": (audited, logs)}
+def edited(data):
+    """A model that writes back what it was shown changes nothing that it can see."""
+    try:
+        text = FileText.of(data)
+    except ValueError:
+        return
+    text.shown.encode()  # so it can be sent
+    with contextlib.suppress(ToolError):
+        if "two" in text.shown:
+            assert text.edited("two", "two", everywhere=True) == data
+        if "\r" not in text.shown and not text.shown.startswith("\ufeff"):
+            assert text.rewritten(text.shown) == data
+
+
+def patched(data):
+    """A file whose line ends git has converted gets its own back. And any name can be unquoted."""
+    _unquoted(data.decode(errors="surrogateescape"))
+    converted = data.replace(b"\r\n", b"\n")
+    with file_with(data) as old, file_with(converted) as new:
+        kept = _with_line_ends_of(old, new)
+    if b"\0" not in data and b"\r\r\n" not in data:
+        assert (kept or converted) == data
+
+
+def configured(data):
+    """Whatever a CLI's settings hold, it is for the CLI to complain."""
+    with file_with(data) as path:
+        for name in "settings.json", "models.json", "config.toml":
+            path.with_name(name).symlink_to(path)
+        homes = "HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "PI_CODING_AGENT_DIR"
+        for program in "claude", "codex", "pi":
+            needs = needs_of(program, None, [], dict.fromkeys(homes, str(path.parent)))
+            assert "*" not in needs.variables.split()  # which would give it every key
+
+
+TARGETS = {
+    "recording": (recorded, recordings),
+    "audit": (audited, logs),
+    "edit": (edited, lambda: CODE),
+    "line-ends": (patched, lambda: [*CODE, rb'"caf\303\251\t\"x\""']),
+    "settings": (configured, lambda: SETTINGS),
+}

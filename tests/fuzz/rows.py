@@ -1,0 +1,68 @@
+"""Rows that a store reads back: the log of a served run, and a cut in a transcript."""
+
+from tests.fuzz.oracle import as_text, run
+from trio_agents import Agent, ContinuationError, Failed, ProviderError, ToolCall
+from trio_agents._stages.stage import node_of
+from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, ToolResult, UserMessage
+from trio_agents.store._log import read_events, write_events
+from trio_agents.store._transcript import find_cut, read_page
+from trio_agents.testing import ScriptedModel
+
+CALL = ToolCall("add", {"n": 1}, "c")
+LATEST = (UserMessage("And now?"), AssistantMessage("It is 2."))
+EARLIER = (UserMessage("Hi"), AssistantMessage([CALL]), ToolMessage([ToolResult("c", "add", "2")]))
+
+
+async def add(n: int) -> tuple[int, ...]:
+    return (n + 1,)
+
+
+def adder(*replies):
+    return Agent("a", model=ScriptedModel(*replies), tools=[add])
+
+
+KNOWN = node_of(adder()).classes
+
+
+def logged(data):
+    """It is damaged, or else events that a page can be sent."""
+    try:
+        events = read_events(data, KNOWN)
+    except ContinuationError:
+        return
+    for event in events:
+        assert all(isinstance(name, str) for name in (event.agent, *event.path))
+        as_text(event.to_jsonable())
+
+
+def logs():
+    async def log(last):
+        events = []
+        async with adder([Thinking("Hm"), CALL], last).session("Hi") as session:
+            async for event in session:
+                events.append(event)
+                if isinstance(event, Failed):
+                    break
+        return write_events(events, KNOWN)
+
+    return [run(log, last) for last in ("It is 2.", ProviderError("Busy.", status=503))]
+
+
+def transcribed(data):
+    """It is damaged, or else the transcript has messages, whole or by the page."""
+
+    async def fetch(names):
+        return dict.fromkeys(names, data)
+
+    for before, limit in (None, None), (None, 1), (2, 1):
+        try:
+            page = run(read_page, LATEST, 1, fetch, before, limit)
+        except ContinuationError:
+            return
+        assert len(page) <= (limit or len(page))
+
+
+TARGETS = {
+    "log": (logged, logs),
+    "cut": (transcribed, lambda: [find_cut(EARLIER + LATEST, LATEST)]),
+}
