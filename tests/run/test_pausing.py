@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 import trio_util
 
 from tests.support.helpers import after, agent, approve_all, gate, paused, step, stored
@@ -379,3 +380,23 @@ async def test_a_semaphore_that_a_helper_takes_does_not_hang_the_pause(autojump_
 
     with trio.fail_after(30):
         assert len((await paused(in_turn.map().run(["a", "b"]))).pending) == 1
+
+
+@pytest.mark.parametrize("how", ["cancelled", "failed"])
+async def test_a_function_does_not_start_if_the_run_ends_during_its_checkpoint(how):
+    started = []
+
+    async def save(snapshot):
+        with trio.CancelScope(shield=True):
+            await trio.testing.wait_all_tasks_blocked()
+        if how == "failed":
+            raise OSError("The disk is full.")
+        scope.cancel()
+
+    async def work(text):
+        started.append(text)
+
+    flow = stage(work, name="a") / stage(work, name="b")
+    with trio.CancelScope() as scope, contextlib.suppress(OSError):
+        await flow.run("go", on_checkpoint=save)
+    assert not started

@@ -272,6 +272,7 @@ class Invocation:
     async def pass_gate(self) -> None:
         """Save a checkpoint if one is due, and stop here if the run is pausing."""
         await self.run.checkpoint()
+        await checkpoint_if_cancelled()  # a save may be shielded, or be skipped as the run ends
         if self.must_stop and self.run.ending is None:
             await self.park()
 
