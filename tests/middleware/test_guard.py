@@ -349,3 +349,14 @@ async def test_a_sent_message_is_kept_as_it_was_passed():
         *_, ending = [event async for event in session]
     assert "hunter2" not in json.dumps(ending.snapshot.to_jsonable())
     assert texts((await desk.run(approve_all(ending.snapshot))).continuation)[1] == "It is ***"
+
+
+async def test_after_a_blocked_message_a_retry_does_not_join_two_answers():
+    async def first(request):
+        session.send("hunter2")
+        return "First."
+
+    desk = agent("desk", first, "Second.", middleware=[Guard(input=block)])
+    async with desk.retry(2).session("go") as session:
+        assert (await session.result()).output == "Second."
+    assert not isinstance(desk.model.requests[-1].continuation.messages[-1], AssistantMessage)

@@ -24,7 +24,9 @@ from trio_agents._values.messages import (
     UserMessage,
     new_call_id,
 )
+from trio_agents._values.wording import CARRY_ON
 
+_BLOCKED = "blocked"
 _PASSED_INPUT = "passed input"
 
 
@@ -229,10 +231,15 @@ class Conversation:
                 message = await self._invocation.admit(self.slot.record.sent[heard])
             except Blocked:
                 self.change(heard=heard + 1)  # or it would fail every later attempt too
+                self._record.note(_BLOCKED, True)
                 raise
             self.slot.record.store_sent_as(heard, message)
             self.change(continuation=extended(self.state.continuation, [message]), heard=heard + 1)
             self._invocation.save_state()
+        if _BLOCKED in self._record.notes:
+            self._record.note(_BLOCKED, None)
+            if self.is_in_mid_reply:  # the reply was made history for a message that never came
+                self.end_turn(CARRY_ON)
 
     @property
     def is_in_mid_reply(self) -> bool:
