@@ -183,6 +183,12 @@ async def test_of_agents_that_edit_one_file_at_once_none_loses_an_edit_unawares(
     assert any(made) and made == [c.isupper() for c in (root / "f").read_text()]
 
 
+async def test_a_second_byte_order_mark_is_kept_too(root):
+    (root / "f").write_bytes(2 * codecs.BOM_UTF8 + b"a")
+    await results(root, [read(), edit("a", "b")])
+    assert (root / "f").read_bytes() == 2 * codecs.BOM_UTF8 + b"b"
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "codec"),

@@ -102,7 +102,7 @@ class FileText:
             )
 
     def _encoded(self, exact: str) -> bytes:
-        if self.mark:
+        if self.mark and not self.exact.startswith("\ufeff"):  # unless the file has two already
             exact = exact.removeprefix("\ufeff")
         return self.mark + exact.encode(_MARKS[self.mark], "surrogateescape")
 
