@@ -23,6 +23,7 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from trio_agents._convert.jsonable import jsonable
+from trio_agents._convert.strict import structure
 from trio_agents._format import events, values
 from trio_agents._format.events import Event
 from trio_agents._run.channel import CAPACITY, Channel
@@ -139,7 +140,10 @@ def read_events(data: bytes, known: values.Known) -> list[Event]:
     with reading():
         for name, agent, path, time, rest in json.loads(bytes(data)):
             cls = _CLASSES[name]
-            make = functools.partial(cls, agent, tuple(path), time=time)
+            make = functools.partial(cls, agent, tuple(path), time=float(time))
+            texts = [agent, *path, *(rest if cls in TEXTS else ())]
+            if not all(isinstance(text, str) for text in texts):
+                raise TypeError(f"a {name} has something else in the place of a text")
             if cls in TEXTS:
                 found += map(make, rest)
             else:
@@ -174,7 +178,7 @@ def _write(value: Any, kind: Any, known: values.Known) -> Any:
 
 def _read(data: Any, kind: Any, known: values.Known) -> Any:
     if not _is_the_users(kind):
-        return _CONVERTER.structure(data, kind)
+        return structure(_CONVERTER, data, kind)
     with contextlib.suppress(Exception):  # the watcher's flow may lack a class
         return values.restore(data, known)
     return data

@@ -88,7 +88,9 @@ class StoredRun(Intake):
                 for message in self._waiting.sent if self._waiting else ():
                     start.invocation.slot.send(message, interrupt=False)
                 if self._decided is None:
-                    self._hear_letters()
+                    # A message that waited for the run does not undo what was decided meanwhile.
+                    has_mail = self._contents.rows.names(LETTER) and isinstance(input, Snapshot)
+                    self._hear_letters(may_interrupt=not (has_mail and has_unused_ruling(input)))
             return start
         except BaseException:
             await self.give_up()
@@ -117,10 +119,10 @@ class StoredRun(Intake):
                 except ContinuationError as error:  # this task may be another key's
                     invocation.run.end(error)
 
-    def _hear_letters(self) -> None:
+    def _hear_letters(self, may_interrupt: bool = True) -> None:
         """Not while a run is held back: if that fails, the input and what was sent to it go."""
         for letter in self._mailbox.take(self._contents.rows) if self.flow.converses else ():
-            self.deliver(letter.message, letter.interrupt)
+            self.deliver(letter.message, letter.interrupt and may_interrupt)
 
     async def _last_writes(self, state: str) -> Writes:
         """For a subclass: what to add to the commit that leaves the run in that state."""

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import datetime
 import itertools
+import json
 import logging
 import signal
 
@@ -44,6 +45,9 @@ from trio_agents.middleware import Blocked, Guard
 from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
 from trio_agents.store._bound import binding_of
 from trio_agents.store._intake import Order
+
+
+from trio_agents.store._log import read_events
 from trio_agents.store._nearby import nearby
 from trio_agents.store._worker import Worker, submit
 from trio_agents.testing import ScriptedModel
@@ -1324,3 +1328,18 @@ async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock,
         assert (await first.result()).output == "Done."
         with pytest.raises(ContinuationError, match="letter"):
             await second.result()
+
+    assert delays[0] <= 0.25
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        ["Token", None, ["a"], 0, ["Hi"]],
+        ["Token", "a", ["a"], 0, [1]],
+        ["Completed", "a", ["a"], 0, {"output": "Hi", "usage": {"requests": "many"}}],
+    ],
+)
+def test_a_damaged_log_is_said_to_be_so(entry):
+    with pytest.raises(ContinuationError, match="damaged"):
+        read_events(json.dumps([entry]).encode(), node_of(parrot()).classes)

@@ -312,3 +312,13 @@ async def test_a_transcript_does_not_say_that_a_call_which_waits_was_interrupted
 async def test_find_takes_only_the_states_that_a_key_can_have(where):
     with pytest.raises(CompositionError, match=r"one of \('queued', 'running', 'paused', "):
         await Store(where).find(state="unfinished")
+
+
+async def test_an_interruption_of_a_paused_run_does_not_undo_a_later_approval(where):
+    paid = []
+    ticket = Store(where).bind(clerk(paid), "key")
+    call = await pause(ticket)
+    await ticket.send("Hello", interrupt=True)
+    await ticket.approve(call.id)
+    assert (await ticket.run()).output == "Hello"
+    assert paid == [5]
