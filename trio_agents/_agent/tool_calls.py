@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
+import trio
 
 from trio_agents._agent.conversation import Conversation
 from trio_agents._agent.prompt import result_content
@@ -221,7 +224,13 @@ class ToolRun:
             shown.arguments,
             decision=None if ruling is None else ruling.decision,
         )
-        await invocation.announce(event, is_free)
+        # If a pause or a cancellation comes first, a person's decision has not been used up.
+        hold_again = functools.partial(self._hold, is_decided and self._announced is None)
+        try:
+            await invocation.announce(event, is_free, on_parking=hold_again)
+        except trio.Cancelled:
+            hold_again()
+            raise
         invocation.work.name = call.name
         self._announced = shown
 

@@ -269,14 +269,20 @@ class Invocation:
             return self.run.pause.is_requested or speaker_of(self.record) is None
         return self.run.pause.is_requested
 
-    async def pass_gate(self) -> None:
+    async def pass_gate(self, on_parking: Callable[[], None] = lambda: None) -> None:
         """Save a checkpoint if one is due, and stop here if the run is pausing."""
         await self.run.checkpoint()
         await checkpoint_if_cancelled()  # a save may be shielded, or be skipped as the run ends
         if self.must_stop and self.run.ending is None:
+            on_parking()
             await self.park()
 
-    async def announce(self, event: RequestStarted | ToolStarted, is_free: bool = False) -> None:
+    async def announce(
+        self,
+        event: RequestStarted | ToolStarted,
+        is_free: bool = False,
+        on_parking: Callable[[], None] = lambda: None,
+    ) -> None:
         """Reserve a request or a tool call, and wait for the reader to let it start.
 
         If this returns, the effect must start without another wait. It is counted, unless free.
@@ -288,7 +294,7 @@ class Invocation:
             model = event.model
             if self.is_held_back:  # no request is ever on the way to a call that was decided
                 await self.park()
-        await self.pass_gate()
+        await self.pass_gate(on_parking)
         # A call that only stopped to ask a question was counted when it began.
         count = int(not (is_free or (model is None and self.record.has_asked)))
         if count:

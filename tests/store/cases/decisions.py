@@ -1,5 +1,6 @@
 """Decisions: what they cost, and that a new input abandons none."""
 
+import json
 import sys
 
 import attrs
@@ -16,6 +17,7 @@ from trio_agents import (
     RunPaused,
     ToolCall,
     fallback,
+    ToolStarted,
     stage,
     team,
     tool,
@@ -321,4 +323,34 @@ async def test_an_interruption_of_a_paused_run_does_not_undo_a_later_approval(wh
     await ticket.send("Hello", interrupt=True)
     await ticket.approve(call.id)
     assert (await ticket.run()).output == "Hello"
+    assert paid == [5]
+
+
+async def test_a_session_whose_input_was_blocked_takes_no_message(where):
+    ticket = Store(where).bind(parrot(), "key")
+    with pytest.raises(Blocked):
+        async with ticket.session("lottery", middleware=[Guard(input=no_lottery)]) as session:
+            while session.ending is None:
+                await trio.lowlevel.checkpoint()
+            with pytest.raises(trio.ClosedResourceError):
+                session.send("It would be stored nowhere")
+
+
+@pytest.mark.parametrize("how", ["break", "pause"])
+async def test_an_approved_call_that_was_kept_from_starting_runs_before_a_new_input(where, how):
+    paid = []
+    ticket = Store(where).bind(clerk(paid), "key")
+    await ticket.approve((await pause(ticket)).id)
+
+    async def save(snapshot):
+        # The checkpoint before the call is the first in which it is not known to be waiting.
+        if how == "pause" and '"held"' not in json.dumps(snapshot.to_jsonable()):
+            session.pause()
+
+    async with ticket.session(on_checkpoint=save) as session:
+        async for event in session:
+            if isinstance(event, ToolStarted):
+                break
+    assert not paid
+    assert (await ticket.run("Hello")).output == "Hello"
     assert paid == [5]

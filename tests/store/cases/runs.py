@@ -216,8 +216,9 @@ async def test_a_reader_who_leaves_stops_an_approved_call(where):
         async for event in session:
             if isinstance(event, ToolStarted):
                 break
-    assert (await ticket.run("Hello")).output == "Hello"
     assert paid == []
+    assert (await ticket.run("Hello")).output == "Hello"
+    assert paid == [5]  # only `stop` or a restart takes a decision back
 
 
 async def test_a_restart_abandons_decisions_too(where):
