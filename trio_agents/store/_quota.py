@@ -14,6 +14,7 @@ counted, with a *deposit* for its tokens, which is given back when their real nu
 from __future__ import annotations
 
 import datetime
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -165,6 +166,11 @@ class Quota(Middleware):
             )
             vars(error)["quota"] = quota._per  # by which a chat knows to tell its user
             raise error
+        if trio.current_effective_deadline() == -math.inf:  # so the effect will not start
+            id = charge.id
+            refund = _QuotaCharge(owner_id, negated(usage), id + b"-", ends=id, is_refund=True)
+            with trio.CancelScope(shield=True):
+                await self._database.submit(_perform, refund)
 
     async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         quotas = self._acts_for()

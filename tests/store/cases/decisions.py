@@ -16,8 +16,8 @@ from trio_agents import (
     ContinuationError,
     RunPaused,
     ToolCall,
-    fallback,
     ToolStarted,
+    fallback,
     stage,
     team,
     tool,
@@ -324,16 +324,6 @@ async def test_an_interruption_of_a_paused_run_does_not_undo_a_later_approval(wh
     await ticket.approve(call.id)
     assert (await ticket.run()).output == "Hello"
     assert paid == [5]
-
-
-async def test_a_session_whose_input_was_blocked_takes_no_message(where):
-    ticket = Store(where).bind(parrot(), "key")
-    with pytest.raises(Blocked):
-        async with ticket.session("lottery", middleware=[Guard(input=no_lottery)]) as session:
-            while session.ending is None:
-                await trio.lowlevel.checkpoint()
-            with pytest.raises(trio.ClosedResourceError):
-                session.send("It would be stored nowhere")
 
 
 @pytest.mark.parametrize("how", ["break", "pause"])

@@ -400,3 +400,25 @@ async def test_a_batch_counts_once_it_is_submitted_and_can_always_be_collected(w
             break
         assert await store.spent("ann") == deposit
     assert await store.spent("ann") == result.usage
+
+
+@pytest.mark.parametrize("moment", [RequestStarted, ToolStarted])
+async def test_a_quota_gives_back_what_was_cancelled_while_it_was_being_counted(where, moment):
+    store = Store(where)
+    store._database.uses_threads = False
+    use = store._database._use
+
+    def cancelling(work, atomic):
+        scope.cancel()
+        return use(work, atomic)
+
+    class Trap(Middleware):
+        async def before_effect(self, ctx, event):
+            if isinstance(event, moment):
+                store._database._use = cancelling
+
+    layers = [Trap(), store.quota(Budget(), per="day")]
+    with trio.CancelScope() as scope:
+        await clerk([]).run("Refund me", owner="ann", approver=bool, middleware=layers)
+    spent = await store.spent("ann")
+    assert (spent.requests, spent.tool_calls) == (moment is ToolStarted, 0)
