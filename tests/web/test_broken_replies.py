@@ -1,0 +1,68 @@
+"""A reply that breaks off and goes on, as a strict client sees it."""
+
+import itertools
+
+import pytest
+import trio
+
+from tests.simulation.pages import AgUiPage, AiSdkPage
+from tests.support.helpers import sign
+from tests.web.browser import Browser
+from trio_agents import Agent, IncompleteResponse, ToolCall
+from trio_agents.models import CallDelta
+from trio_agents.store import Store, _database
+from trio_agents.testing import ScriptedModel
+from trio_agents.web import Chat
+
+
+@pytest.fixture(params=[AiSdkPage, AgUiPage])
+def page(request):
+    return request.param(itertools.count())
+
+
+async def post(chat, page, body):
+    browser = await Browser().get(chat.respond(body, user="ada"))
+    page.begin()
+    for chunk in browser.events:
+        page.feed(chunk)
+    return browser
+
+
+async def test_a_page_that_decides_is_not_sent_again_the_end_of_a_cut_call(page):
+    class CutOnce(ScriptedModel):
+        is_cut = False
+
+        async def respond(self, request, emit):
+            if not self.is_cut:
+                self.is_cut = True
+                await emit(CallDelta("cut", "sign", "{"))
+                raise IncompleteResponse("The stream was cut.")
+            return await super().respond(request, emit)
+
+    desk = Agent("desk", model=CutOnce(ToolCall("sign"), "Done."), tools=[sign])
+    chat = Chat(desk.retry(2), Store(":memory:"), protocol=page.protocol, approvals=True)
+    await post(chat, page, page.say("m", "Sign"))
+    browser = await post(chat, page, page.decide(dict.fromkeys(page.asked, True)))
+    assert page.outcome == "completed"
+    assert b"TOOL_CALL_END" not in browser.body and b"tool-input-available" not in browser.body
+
+
+async def test_a_page_that_is_ahead_of_the_store_is_told_to_resume(page, autojump_clock):
+    def away(work, atomic):
+        if trio.current_time() < 50:
+            raise _database.Setback("it is away")
+        return use(work, atomic)
+
+    async def lose_the_database(request):
+        store._database._use = away
+        return "First."
+
+    store = Store(":memory:")
+    store._database.clock, store._database.uses_threads = trio.current_time, False
+    use = store._database._use
+    desk = Agent("desk", model=ScriptedModel(lose_the_database, "Second."))
+    chat = Chat(desk, store, protocol=page.protocol)
+    async with chat.serve():
+        browser = await post(chat, page, page.say("m", "Hi"))
+    assert list(page.texts.values()) == ["First."]
+    assert b"the reply goes on" in browser.body
