@@ -143,7 +143,7 @@ class Producer:
         run = invocation.run
         if run.checkpoints is None or invocation.parent is not None:
             return
-        if isinstance(self.ending, Paused):
+        if isinstance(run.ending, RunPaused):  # even if a cancellation has overtaken that
             await run.checkpoints.save_sent()
         elif run.ending is None and not run.has_completed:
             await run.checkpoints.save_last()

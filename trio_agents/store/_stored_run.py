@@ -393,7 +393,7 @@ class StoredRun(Intake):
             # Whoever approved it cannot go back to an earlier snapshot, so we do it for them.
             self._contents.undecide(error.call)
             await self._release("paused")
-        elif run.ending is None and self._has_begun:
+        elif isinstance(run.ending, RunPaused | None) and self._has_begun:
             await self._save_the_end(start, self._state_after(error))
 
     def _state_after(self, error: BaseException) -> str:

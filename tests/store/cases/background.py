@@ -1343,3 +1343,23 @@ async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock,
 def test_a_damaged_log_is_said_to_be_so(entry):
     with pytest.raises(ContinuationError, match="damaged"):
         read_events(json.dumps([entry]).encode(), node_of(parrot()).classes)
+
+
+async def test_a_message_outlasts_a_pause_that_a_cancellation_overtakes(process, autojump_clock):
+    class Overtake(Middleware):
+        async def stage(self, ctx, input, proceed):
+            try:
+                return await proceed(input)
+            finally:
+                session.send("Meanwhile")
+                scope.cancel()
+
+    desk = process().bind(clerk([]), "desk")
+    with trio.CancelScope() as scope:
+        async with desk.session("Refund me", middleware=[Overtake()]) as session:
+            await session.result()
+    assert "Meanwhile" in texts(await desk.continuation())
+    await desk.approve((await desk.pending())[0].id)
+    with contextlib.suppress(RunPaused):
+        await desk.run()
+    assert "Meanwhile" in texts(await desk.continuation())
