@@ -107,10 +107,11 @@ def bench(session):
 
 @nox.session
 def soak(session):
-    """Run 100,000 sessions with faults, and check that nothing grows. Then kill 200 stored runs."""
+    """Run 100,000 sessions and see that nothing grows, kill 200 runs, and simulate 50,000 seeds."""
     install(session, "test")
     session.run("python", "-m", "tests.benchmarks.soak", *session.posargs)
     session.run("python", "-m", "tests.benchmarks.kills")
+    session.run("python", "-m", "tests.simulation", "0", "50000", f"--jobs={os.cpu_count() or 1}")
 
 
 @nox.session

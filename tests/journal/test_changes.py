@@ -1,19 +1,13 @@
 """A store that applies the journal's changes holds the same as a whole snapshot."""
 
-import itertools
-
 import attrs
 import pytest
 import trio
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.helpers import approve_all, gate, paused, step
-from tests.support.trees import World, examples, run, trees
-from trio_agents import ContinuationError, Paused, Session, first_of
+from tests.support.helpers import gate, paused, step
+from trio_agents import ContinuationError, first_of
 from trio_agents._format.parts import checked
 from trio_agents._format.snapshot import Snapshot, contents_of
-from trio_agents._run.session import Producer
 from trio_agents._run.start import Options, Start
 from trio_agents._stages.stage import node_of
 
@@ -43,34 +37,6 @@ class Mirror:
 
     def snapshot(self):
         return assemble(reversed(self.parts.values()))
-
-
-class Mirrored(Producer):
-    def __init__(self, flow, input, mirror):
-        super().__init__(flow, input, Options(), partial=False)
-        self.mirror = mirror
-
-    async def begin(self, channel):
-        return Start(self.flow, self.input, self.options, channel, store=self.mirror)
-
-
-@pytest.mark.slow
-@examples
-@given(trees, st.lists(st.integers(1, 60), max_size=3), st.sampled_from([0, 0.3]), st.integers())
-def test_the_parts_add_up_to_the_snapshot(tree, stops, seconds, seed):
-    async def main():
-        mirror, start = Mirror(seconds=seconds), "go"
-        for stop in itertools.chain(stops, [None] * 500):
-            world = World()
-            session = Session(Mirrored(node_of(world.build(tree)), start, mirror))
-            last = (await world.watch(session, pause_at=stop))[-1]
-            if not isinstance(last, Paused):
-                break
-            assert disassemble(mirror.snapshot()) == disassemble(last.snapshot)
-            start = approve_all(mirror.snapshot())
-            mirror.parts = disassemble(start)
-
-    run(main, seed)
 
 
 async def written_for(items):
