@@ -8,7 +8,8 @@ import trio
 from tests.simulation.pages import AgUiPage, AiSdkPage
 from tests.support.helpers import sign
 from tests.web.browser import Browser
-from trio_agents import Agent, IncompleteResponse, ToolCall
+from trio_agents import Agent, Context, IncompleteResponse, RunPaused, ToolCall, stage
+from trio_agents.middleware import Blocked, Guard
 from trio_agents.models import CallDelta
 from trio_agents.store import Store, _database
 from trio_agents.testing import ScriptedModel
@@ -66,3 +67,43 @@ async def test_a_page_that_is_ahead_of_the_store_is_told_to_resume(page, autojum
         browser = await post(chat, page, page.say("m", "Hi"))
     assert list(page.texts.values()) == ["First."]
     assert b"the reply goes on" in browser.body
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+async def test_history_has_a_turn_that_pauses_before_its_guard_is_reached(page, fails_first):
+    @stage
+    async def check(text: str, ctx: Context) -> str:
+        if failures:
+            raise failures.pop()
+        await ctx.ask("Go on?", output=bool)
+        return text
+
+    failures = [OSError("It is down.")] * fails_first
+    flow = check >> Agent("desk", model=ScriptedModel("Done."))
+    guard = Guard(input=lambda text: None)
+    chat = Chat(flow, Store(":memory:"), protocol=page.protocol, middleware=[guard])
+    await post(chat, page, page.say("m", "Hi"))
+    if fails_first:
+        with pytest.raises(RunPaused):
+            await chat.thread("ada", "thread").run()
+    assert "Go on?" in repr(page.reply_to("m", await chat.history("ada", "thread")))
+
+
+async def test_an_edit_is_in_the_history_while_it_runs_and_is_taken_back_if_it_is_blocked(page):
+    @stage
+    async def first(text: str) -> str:
+        meanwhile.append(repr(await chat.history("ada", "thread")))
+        return text
+
+    def refuse(text):
+        if text == "Rude":
+            raise Blocked("No.")
+
+    meanwhile, flow = [], first >> Agent("desk", model=ScriptedModel("Hello."))
+    chat = Chat(flow, Store(":memory:"), protocol=page.protocol, middleware=[Guard(input=refuse)])
+    await post(chat, page, page.say("m", "Hi"))
+    before = await chat.history("ada", "thread")
+    page.go_back_to("m")
+    await post(chat, page, page.say("m", "Rude", is_edit=True))
+    assert "Rude" in meanwhile[-1]  # so a crash would have left the history as it left the turn
+    assert await chat.history("ada", "thread") == before

@@ -187,13 +187,16 @@ class ChatRun(StoredRun):
         if is_fresh and self.earlier is None:
             self._turn, self._unsealed = Exchange(""), []
             if not (turns.is_appended and self._found.state in ("idle", None)):
-                later = await _minutes.names_from(self._address, self._turn_number)
+                later = await _minutes.rows_from(self._address, self._turn_number)
                 self._dropped = dict.fromkeys(later)
+                if later and self._before is not None:  # if the edit is blocked, they come back
+                    self._before |= later
+                    self._before[index_name(order.turn or "")] = str(self._turn_number).encode()
         elif self.earlier is None and (self._waiting is not None or not self._turn.id):
             await self._read_turn()
         if not self._turn.question and self.earlier is None:  # it is new, or no guard had passed it
             given = self._stored_input() if isinstance(input, Snapshot) else order.input
-            id = order.turn or turns.label_of(self._turn_number)
+            id = order.turn or self._turn.id or turns.label_of(self._turn_number)
             self._turn = attrs.evolve(self._turn, id=id, question=self.teller.question(given))
             self._needs_question = True
         steps = self._turn.steps
@@ -274,11 +277,18 @@ class ChatRun(StoredRun):
     def _take_writes(self, *, sweep: bool = False) -> Writes:
         return super()._take_writes(sweep=sweep) | self._seal()
 
+    def _awaits_guard(self) -> bool:
+        """Whether a guard may yet change the input. It can if only agents are to have that."""
+        start = self.started()
+        if self._before is None or not (self._needs_question and self.flow.starts_with_agents()):
+            return False
+        has_passed = any(record.state for record in start.invocation.record.walk())
+        return start.is_hooked("message") and not has_passed
+
     def _seal(self, is_last: bool = False) -> Writes:
         turn, number = self._turn, self._turn_number
-        is_guarded = self._before is not None and self.started().is_hooked("message")
-        # What is deleted could not be put back, and what a guard will change must not be kept.
-        if self._before is not None and (is_guarded or self._dropped) and not is_last:
+        is_guarded = self._awaits_guard()
+        if is_guarded and not is_last:  # what a guard will change must not be kept
             return {}
         journal = self.started().invocation.run.journal
         needs_question, self._needs_question = self._needs_question or not turn.rows, False

@@ -104,9 +104,9 @@ def _between(to: Address, first: int, last: int) -> sa.ColumnElement[bool]:
     return (ROWS.c.key_id == to.id + MINUTES.encode()) & names
 
 
-async def names_from(to: Address, first: int) -> Sequence[str]:
-    query = sa.select(ROWS.c.name).where(_between(to, first, END))
-    return await to.database.transact(lambda c: c.scalars(query).all(), atomic=False)
+async def rows_from(to: Address, first: int) -> dict[str, bytes]:
+    query = sa.select(ROWS.c.name, ROWS.c.data).where(_between(to, first, END))
+    return await to.database.transact(lambda c: dict(c.execute(query).all()), atomic=False)
 
 
 async def count_turns(to: Address) -> int | None:
