@@ -32,6 +32,7 @@ WAYS = {
     "chat": ChatUser,
     "served chat": ChatUser,
 }
+_SHARES = 5, 2, 1, 1, 1  # a session takes a fifth of the time of a served chat
 _SHOWN = "protocol", "is_guarded", "has_view", "compacts", "budget", "has_quota", "reshapes"
 _LONGEST_SECONDS = 3000
 _SHORT_HISTORY = 40
@@ -46,7 +47,7 @@ class Scenario:
     def __init__(self, seed):
         self.world = World(dice := random.Random(seed))
         self.mishaps = Mishaps(self.world)
-        self.way = dice.choice(list(WAYS))
+        self.way = dice.choices(list(WAYS), _SHARES)[0]
         self.protocol = dice.choice(list(PAGES)) if "chat" in self.way else None
         self.is_served = "serv" in self.way
         self.has_store = self.way != "session"
