@@ -41,6 +41,8 @@ GENERATED = {"candidates": [whole.CANDIDATE | {"content": {"parts": whole.PARTS[
 class Canned:
     """A line of the pool that answers each request with the next reply, and at last with a 404."""
 
+    is_ready = False
+
     def __init__(self, replies):
         self._replies = replies
         self._body = b""

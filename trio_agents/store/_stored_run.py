@@ -38,6 +38,7 @@ from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store._contents import (
     HEADER_ROW,
+    LETTER,
     WAITING,
     Waiting,
     has_unused_ruling,
@@ -89,8 +90,9 @@ class StoredRun(Intake):
                     start.invocation.slot.send(message, interrupt=False)
                 if self._decided is None:
                     # A message that waited for the run does not undo what was decided meanwhile.
-                    has_mail = self._contents.rows.names(LETTER) and isinstance(input, Snapshot)
-                    self._hear_letters(may_interrupt=not (has_mail and has_unused_ruling(input)))
+                    mail = self._contents.rows.names(LETTER)
+                    is_decided = mail and isinstance(input, Snapshot) and has_unused_ruling(input)
+                    self._hear_letters(may_interrupt=not is_decided)
             return start
         except BaseException:
             await self.give_up()

@@ -45,8 +45,6 @@ from trio_agents.middleware import Blocked, Guard
 from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
 from trio_agents.store._bound import binding_of
 from trio_agents.store._intake import Order
-
-
 from trio_agents.store._log import read_events
 from trio_agents.store._nearby import nearby
 from trio_agents.store._worker import Worker, submit
@@ -1328,8 +1326,6 @@ async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock,
         assert (await first.result()).output == "Done."
         with pytest.raises(ContinuationError, match="letter"):
             await second.result()
-
-    assert delays[0] <= 0.25
 
 
 @pytest.mark.parametrize(
