@@ -1,4 +1,4 @@
-"""A chat's five endpoints, with no glue, in each framework and on each loop."""
+"""A chat's endpoints, with no glue, in each framework and on each loop."""
 
 import contextlib
 import socket
@@ -55,6 +55,10 @@ def in_quart(chat, lifespan, loop):
 
 
 def add_the_others(app, chat, id):
+    @app.get("/events")
+    async def events():
+        return web.EventStream(Agent("a", model=Stalling()).session("Hi")).as_response()
+
     @app.get("/chat")
     async def threads():
         return await chat.threads("ada")
@@ -120,6 +124,7 @@ def test_a_whole_chat(tmp_path, monkeypatch, host, loop, is_served):
         reply = await client.post("/chat", json=post("Hi"))
         assert reply.headers["content-type"].startswith("text/event-stream")
         assert "Once upon" in reply.text and reply.text.endswith("[DONE]\n\n")
+        assert host is in_starlette or "Completed" in (await client.get("/events")).text
         assert (await client.post("/chat", json={})).status_code == 400
         assert (await client.get("/chat/t/stream")).status_code == 204
         async with client.stream("POST", "/chat", json=post("Stall")) as stalled:

@@ -281,3 +281,23 @@ async def test_a_thread_that_an_earlier_release_stored_has_a_history(tmp_path):
     assert results(desk.model.requests[-1])[0].name == "refund"
     await site.post(site.protocol.edit("Hi", old[0]["id"]))
     assert (heard(desk), texts(await history(site))) == (["Hi"], ["Hi", "Edited"])
+
+
+async def test_an_approval_that_an_earlier_release_asked_for_keeps_its_ids(tmp_path):
+    """So a page that has stayed open since then gets the result of the call that it shows."""
+    site = Site(AiSdk(), shutil.copy(Path(__file__).with_name("paused_chat_v1.db"), tmp_path))
+
+    @tool(needs_approval=True)
+    async def pay(cents: int):
+        site.paid.append(cents)
+
+    site.serve(agent("c", "Done", tools=[pay]).timeout(9), approvals=True)
+    call, approval = "0f39f8c51cf30f39f8c51cf3", "f50e5bece88376c3e60fe24b9635175d"
+    part = (await site.chat.history("ada", "u"))[-1]["parts"][-1]
+    assert (part["toolCallId"], part["approval"]) == (call, {"id": approval})
+    events = (await site.post(site.protocol.decision(approval, thread="u"))).events
+    assert [event["toolCallId"] for event in events if "toolCallId" in event] == [call]
+    assert (texts(await site.chat.history("ada", "u")), site.paid) == (
+        ["Pay", "Paying", "Done"],
+        [5],
+    )
