@@ -139,10 +139,10 @@ class Snapshot:
             verb = "answered" if ruling.answer else "approved" if ruling.approved else "denied"
             raise ContinuationError(
                 f"Call {call_id!r} was already {verb}. "
-                "To decide otherwise, start from the snapshot in which it was pending."
+                "Only a snapshot in which it is still pending can decide otherwise."
             )
         raise ContinuationError(
-            f"No call with the id {call_id!r} is pending. Use the id of one in snapshot.pending: "
+            f"No call with the id {call_id!r} is pending. Use the id of one that is: "
             f"{[call.id for call in self._contents.pending]}."
         )
 
@@ -164,7 +164,7 @@ class RunPaused(Exception):
         reason = f" for approval of {names}" if names else " for an answer" if pending else ""
         return (
             f"The run paused{reason}. Catch RunPaused, and give its snapshot to the same flow to "
-            "go on, or under a store run the same key again."
+            "go on. Under a store, decide the key's pending() calls, and run() it or wait again."
         )
 
 

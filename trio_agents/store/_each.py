@@ -92,7 +92,13 @@ def _finished(contents: KeyContents, key: str, input: object) -> Result[Any] | N
             f"The key {key!r:.80} holds the work on another input. Give each input a key of its "
             "own, or start this one afresh with `await store.bind(flow, key).delete()`."
         )
-    return contents.result() if contents.rows.names(RESULT) else None
+    try:
+        return contents.result() if contents.rows.names(RESULT) else None
+    except ContinuationError as error:
+        raise ContinuationError(
+            f"The result under the key {key!r:.80} no longer fits the flow's output type. Use new "
+            "keys, or start this item afresh with `await store.bind(flow, key).delete()`."
+        ) from error
 
 
 def _digest_of(input: object) -> Digest:

@@ -290,7 +290,7 @@ class Lease:
 
     def _busy(self, seconds_left: float) -> Busy:
         return Busy(
-            f"Another run holds the key {self._key!r:.80}. Try again when it has ended. If its "
+            f"Another run holds the key {self._key!r:.80}. Wait for its end, or stop() it. If its "
             "process has crashed, the key is free when its lease expires, in "
             f"{math.ceil(max(seconds_left, 0))} s."
         )

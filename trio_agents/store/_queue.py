@@ -8,12 +8,14 @@ the order of their numbers.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import sqlalchemy as sa
 
+from trio_agents._graph.node import Node
 from trio_agents.store._database import Database
 from trio_agents.store._lease import Busy, owner_columns, stopped
 from trio_agents.store._mail import Address
@@ -52,12 +54,25 @@ class Submission:
 
 @attrs.frozen(eq=False, repr=False)
 class Offer:
-    """The flows of one name that a worker has."""
+    """The flows of one name that a worker has.
+
+    A composition with no name of its own goes by its last stage's, which another may end with too.
+    So its runs list their stages, and a new one goes only to a worker that knows them all.
+    """
 
     name: bytes
     current: bytes | None
     """The shape of the one that gets new runs."""
     shapes: Sequence[bytes]
+    stages: frozenset[str] = frozenset()
+    strangers: set[bytes] = attrs.Factory(lambda: {b""})
+    """The lists of stages that have been found not to fit."""
+
+    def knows(self, stages: bytes | None) -> bool:
+        if stages is not None and not self.stages.issuperset(json.loads(bytes(stages))):
+            self.strangers.add(bytes(stages))
+            return False
+        return True
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -80,6 +95,10 @@ def name_in(queue: str, label: str) -> bytes:
     return to_bytes(f"{queue}\0{label}")
 
 
+def stages_of(flow: Node) -> set[str]:
+    return {node.name for node in flow.walk() if not node.parts}
+
+
 def digest_of(shape: Sequence[str]) -> bytes:
     return id_of(ascii(list(shape)))
 
@@ -93,6 +112,7 @@ def enqueue(
     shape: bytes | None = None,
     is_any: bool = False,
     revives: bool = True,
+    stages: bytes | None = None,
 ) -> str:
     """Add a run unless its id is known, and give the id.
 
@@ -111,8 +131,8 @@ def enqueue(
     again = f"""UPDATE {RUNS.name} SET state = 'queued', outcome = NULL, woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'idle'"""
     add = f"""INSERT INTO {RUNS.name}
-        (key_id, number, id, text, flow, shape, state, submitted, input, is_near)
-        VALUES (:id, :number, :run_id, :text, :flow, :shape, 'queued', NOW, :input, :is_near)"""
+        (key_id, number, id, text, flow, shape, stages, state, submitted, input, is_near) VALUES
+        (:id, :number, :run_id, :text, :flow, :shape, :stages, 'queued', NOW, :input, :is_near)"""
     owner = dict(zip(["owner", "owner_id"], owner_columns(to.owner), strict=True))
     if submission is not None:
         to.ask(connection, add_key, text=to_bytes(to.key), **owner)
@@ -136,9 +156,8 @@ def enqueue(
     if len(queued) >= MAX_QUEUED:
         raise Busy(f"The key {to.key!r:.80} has {MAX_QUEUED:,} runs queued. Wait, or stop() them.")
     fields = {"run_id": id_of(run_id), "text": to_bytes(run_id), "input": submission}
-    to.ask(
-        connection, add, number=key.mail, flow=flow, shape=shape, is_near=len(queued) < 2, **fields
-    )
+    fields |= {"flow": flow, "shape": shape, "stages": stages}
+    to.ask(connection, add, number=key.mail, is_near=len(queued) < 2, **fields)
     return run_id
 
 
@@ -158,13 +177,13 @@ _HAS_BEGUN = "(coalesce(k.run = r.number, false) OR r.input IS NULL)"
 _DEATHS = "r.deaths + CASE WHEN r.holder <> :token THEN 1 ELSE 0 END"
 _READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts, r.woken,
         {_DEATHS} AS deaths, CASE WHEN {_HAS_BEGUN} THEN r.shape END AS shape,
-        {{input}} AS input
+        CASE WHEN NOT {_HAS_BEGUN} THEN r.stages END AS stages, {{input}} AS input
     FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id
     WHERE r.state = 'queued' AND r.flow = :name AND (k.expires <= NOW OR k.holder = :token)
         AND r.number = (SELECT min(number) FROM {RUNS.name}
             WHERE key_id = k.id AND state = 'queued')
         AND CASE WHEN {_HAS_BEGUN} AND r.shape IS NOT NULL THEN r.shape IN :shapes
-            ELSE :is_current END
+            ELSE :is_current AND coalesce(r.stages NOT IN :strangers, true) END
         AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1}) AND {{which}}
     ORDER BY r.submitted, r.number LIMIT :room"""
 _ANY_READY = _READY.format(which="r.is_near = true", input="NULL")
@@ -195,7 +214,10 @@ class Claimer:
         runs = []
         for name, offer in self.offers.items():
             terms = {"name": name, "shapes": [*offer.shapes], "is_current": bool(offer.current)}
-            runs += self.database.ask(connection, query, **given, **terms)
+            found = self.database.ask(
+                connection, query, **given, **terms, strangers=[*offer.strangers]
+            )
+            runs += [run for run in found if offer.knows(run.stages)]
         runs.sort(key=lambda run: run.submitted)
         spare = [run.id for run in runs if run.deaths == MAX_DEATHS - 1][1:]
         return [run for run in runs if run.id not in spare][: self.room]

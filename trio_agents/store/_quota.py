@@ -162,7 +162,7 @@ class Quota(Middleware):
             error = overrun(
                 f"The owner's quota of Budget({unit}={getattr(quota._budget, unit)}) for this "
                 f"{quota._per} is used up. Wait for the next, or raise that limit.",
-                0,
+                -1,  # it encloses the run, and a block of `each` too
             )
             vars(error)["quota"] = quota._per  # by which a chat knows to tell its user
             raise error

@@ -194,7 +194,10 @@ def _status(row: Any) -> Status:
     reason = None
     if row.state == "queued":
         name = to_text(row.flow).partition("\0")[2]
-        reason = f"It waits for room in a block that serves {name!r}"
-        reason += " in the version that it began with. See earlier=." if row.has_begun else "."
+        reason = f"It waits for a block that has room, and serves {name!r}"
+        if row.has_begun:
+            reason += " in the version that it began with. See earlier=."
+        else:
+            reason += ", with all the stages that it had unless it was given that name by named()."
     updated = _EPOCH + row.updated * _TICK
     return Status(to_text(row.text), owner, title, row.state, updated, usage, reason)

@@ -263,7 +263,8 @@ class StoredRun(Intake):
 
     def outcome(self, state: str, last: Ending | None) -> tuple[str, Ending | None]:
         """The state and the last event to keep of a submitted run. A pause comes as `Failed`."""
-        return state, last if state in ("idle", "failed") else None
+        is_misjudged = isinstance(last, Failed) and isinstance(last.error, InvalidDecision)
+        return state, last if state in ("idle", "failed") or is_misjudged else None
 
     @property
     def _is_turned_away(self) -> bool:

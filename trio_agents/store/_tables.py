@@ -119,6 +119,7 @@ RUNS = sa.Table(
     sa.Column("text", sa.LargeBinary, nullable=False),
     sa.Column("flow", sa.LargeBinary, nullable=False),
     sa.Column("shape", sa.LargeBinary),  # a digest, of the flow that last had it
+    sa.Column("stages", sa.LargeBinary),  # see `_queue.Offer`
     # "queued" until it has ended, also while it is being served. Then "idle" if it completed, or
     # "paused", "failed" or "stopped". An edge may have more words for a failure.
     sa.Column("state", sa.Text, nullable=False),

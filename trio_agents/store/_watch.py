@@ -213,7 +213,7 @@ class Watch:
         flow = self._binding.flow
         if run.state == "stopped":
             return self._failed(stopped(self._binding.key))
-        if run.state != "paused":
+        if run.state != "paused" or run.outcome is not None:  # a decision was found invalid
             [ending] = read_events(run.outcome, flow.classes)
             assert isinstance(ending, Completed | Failed)
             return ending

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -58,20 +59,22 @@ async def submit(
     If its turn has come and ``worker`` has room, it starts there, in the caller's context.
     For ``revives``, see `enqueue`.
     """
-    submission = shape = None
+    submission = shape = stages = None
     if order.input is not None or order.post is not None:
         input = KeyContents({}, binding.flow).store_input(order.input)
         stamp = None if order.stamp is None else attrs.asdict(order.stamp)
         submission = write_value(Submission(input, order.restart, order.turn, stamp, order.post))
     elif not binding.teller and (snapshot := await binding.read(lambda found: found.snapshot)):
         shape = _queue.digest_of(contents_of(snapshot).shape)
+    if binding.flow.is_unnamed and not binding.queue:
+        stages = json.dumps(sorted(_queue.stages_of(binding.flow))).encode()
     given = order.options.run_id
     to, flow = binding.address, _queue.name_in(binding.queue, binding.label)
     terms = flow, new_token() if given is None else given, submission, shape, given is None
     with contextlib.nullcontext() if worker is None else worker.claiming(1) as claimer:
 
         def work(connection: sa.Connection) -> tuple[str, list[Claim]]:
-            run_id = _queue.enqueue(connection, to, *terms, revives=revives)
+            run_id = _queue.enqueue(connection, to, *terms, revives=revives, stages=stages)
             return run_id, [] if claimer is None else claimer.claim(connection, [to.id])
 
         run_id, claims = await binding.database.transact(work)
@@ -111,15 +114,13 @@ class Worker:
         self._reserved = 0
         self._has_opened = False
         self._flows: dict[tuple[bytes, bytes], Runnable] = {}
-        current = {}
+        self._offers: dict[bytes, Offer] = {}
         for flow in [*earlier, *flows]:
             name, shape = _queue.name_in(queue, flow.label), _queue.digest_of(flow.shape)
             self._flows[name, shape] = flow
-            current[name] = shape if flow in flows else None
-        self._offers = {
-            name: Offer(name, shape, [each for of, each in self._flows if of == name])
-            for name, shape in current.items()
-        }
+            so_far = self._offers.get(name, Offer(name, None, []))
+            shapes, stages = [*so_far.shapes, shape], so_far.stages | _queue.stages_of(flow)
+            self._offers[name] = Offer(name, shape if flow in flows else None, shapes, stages)
 
     @contextlib.asynccontextmanager
     @trio.lowlevel.enable_ki_protection  # or a run could be left shielded, with no deadline
@@ -275,7 +276,9 @@ class ServedRun(StoredRun):
 
     def report(self, error: Exception) -> None:
         what = "was cut short" if isinstance(error, DatabaseFault | LeaseLost) else "failed"
-        _LOGGER.error("The run %r %s", self.claim.run_id, what, exc_info=error)
+        _LOGGER.error(
+            "The run of %r under the key %r %s", self.flow.label, self._key, what, exc_info=error
+        )
 
     async def _attempt(self) -> None:
         try:

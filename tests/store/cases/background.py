@@ -1359,3 +1359,55 @@ async def test_a_message_outlasts_a_pause_that_a_cancellation_overtakes(process,
     with contextlib.suppress(RunPaused):
         await desk.run()
     assert "Meanwhile" in texts(await desk.continuation())
+
+
+async def test_flows_that_only_end_alike_do_not_take_each_others_runs(process, autojump_clock):
+    load, upper, lower, publish = [
+        stage(function).named(name)
+        for name, function in [
+            ("load", lambda text: text),
+            ("upper", lambda text: text.upper()),
+            ("lower", lambda text: text.lower()),
+            ("publish", lambda text: text + "!"),
+        ]
+    ]
+    ours, theirs = load >> upper >> publish, load >> lower >> publish
+    job, other = process().bind(ours, "job"), process().bind(theirs, "other")
+    await job.submit("Hi")
+    await other.submit("Hi")
+    async with process().serve(theirs, limit=1):
+        assert (await other.result()).output == "hi!"
+        assert "stages" in (await job.status()).reason
+    async with process().serve((load >> upper >> load >> publish).timeout(5)):
+        assert (await job.result()).output == "HI!"
+    await job.submit("Ho")
+    async with process().serve(theirs, earlier=[ours]):
+        assert (await job.result()).output == "ho!"
+
+
+async def test_whoever_waits_is_told_of_a_decision_that_proves_invalid(process, autojump_clock):
+    paid = []
+    flow = clerk(paid)
+    desk = process().bind(flow, "desk")
+    async with process().serve(flow):
+        await desk.submit("Refund me")
+        with pytest.raises(RunPaused):
+            await desk.result()
+        [call] = await desk.pending()
+        await desk.approve(call.id, {"cents": "many"})
+        with pytest.raises(ContinuationError, match="cents"):
+            await desk.result()
+        await desk.approve(call.id)
+        assert (await desk.result()).output == "Paid 5."
+
+
+async def test_a_quota_that_is_used_up_ends_a_block_of_items(process, autojump_clock):
+    store, given = process(), []
+    quota = store.quota(Budget(requests=2), per="day")
+    with pytest.raises(BudgetExceeded, match="quota"):
+        async with store.each(
+            parrot(), [*"abcdef"], key=str, limit=1, owner="ann", middleware=[quota]
+        ) as items:
+            async for item in items:
+                given.append(item.output)
+    assert given == ["a", "b"]
