@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from trio_agents._values.errors import ContinuationError
 from trio_agents._values.stored import from_stored, to_stored
 
 T = TypeVar("T")
@@ -199,7 +200,15 @@ def write_value(value: object) -> bytes:
 
 
 def read_value(data: bytes, cls: type[T]) -> T:
-    return from_stored(json.loads(bytes(data)), cls, 1, cls.__name__.lower())
+    """Raises `ContinuationError` if it is damaged."""
+    what = cls.__name__.lower()
+    try:
+        fields = json.loads(bytes(data))
+    except (ValueError, RecursionError):
+        raise ContinuationError(
+            f"The stored {what} is damaged: it is not JSON. Restore the database from a copy."
+        ) from None
+    return from_stored(fields, cls, 1, what)
 
 
 def to_bytes(text: str) -> bytes:

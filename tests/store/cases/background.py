@@ -1312,7 +1312,8 @@ async def test_a_watcher_of_a_silent_run_is_still_known_to_be_there(process, aut
     assert max(delays) <= 0.25
 
 
-async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock, where):
+@pytest.mark.parametrize("data", [b"{}", b"{", b"\xff"])
+async def test_a_damaged_message_fails_only_its_own_key(data, process, autojump_clock, where):
     flow = listener([])
     first, second = process().bind(flow, "first"), process().bind(flow, "second")
     async with process().serve(flow):
@@ -1320,9 +1321,7 @@ async def test_a_damaged_message_fails_only_its_own_key(process, autojump_clock,
             await chat.submit("Go")
             await trio.sleep(1)
         await second.send("More")
-        sql(
-            where, "UPDATE trio_agents_rows SET data = :data WHERE name LIKE 'letter/%'", data=b"{}"
-        )
+        sql(where, "UPDATE trio_agents_rows SET data = :data WHERE name LIKE 'letter/%'", data=data)
         assert (await first.result()).output == "Done."
         with pytest.raises(ContinuationError, match="letter"):
             await second.result()
