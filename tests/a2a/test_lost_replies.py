@@ -87,7 +87,7 @@ async def test_a_retry_after_a_lost_reply_does_not_repeat_the_work(is_done):
 
 async def test_a_call_that_is_cancelled_before_the_id_comes_still_cancels_its_task(monkeypatch):
     monkeypatch.setattr("trio_agents.a2a._client.ID_SECONDS", 0.05)
-    monkeypatch.setattr("trio_agents.a2a._account.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("trio_agents.a2a._methods.RETRY_SECONDS", 0.05)
     slow = Slow()
     async with behind(lambda run, send: run(drop), slow.stage) as remote:
         await cancel_when(slow.started.wait, partial(remote, "go"))
@@ -123,6 +123,29 @@ async def test_a_stream_that_is_dropped_ends_its_task_only_if_our_client_may_lac
                 await Caller(app).send("go", wait=False, **RANDOM)
         [task] = (await Caller(app).call("ListTasks"))["tasks"]
     assert state(task) == outcome
+
+
+@pytest.mark.parametrize("method", ["SendStreamingMessage", "SendMessage"])
+async def test_a_task_belongs_to_the_latest_copy_of_its_message(method, autojump_clock):
+    async def attempt(seconds):
+        async def receive():
+            if requests:
+                return requests.pop()
+            await trio.sleep(seconds)
+            return {"type": "http.disconnect"}
+
+        requests = [request(method)]
+        await app(SCOPE | {"headers": [*HEADERS, (b"trio-agents-tied", b"1")]}, receive, drop)
+
+    slow = Slow()
+    async with a2a.serve(slow.stage, url=URL, store=simulated()) as app:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(attempt, 2)
+            await trio.sleep(1)
+            nursery.start_soon(attempt, 9)
+            await trio.sleep(8)
+            assert not slow.ended.is_set()
+        assert slow.ended.is_set()
 
 
 @pytest.mark.parametrize("method", ["SendStreamingMessage", "SendMessage"])
@@ -165,12 +188,13 @@ async def test_only_the_same_callers_same_message_is_a_repeat():
     assert len({task["id"] for task in [first, *others]}) == 6
 
 
-async def test_strangers_who_copy_one_example_get_a_context_each():
+@pytest.mark.parametrize("header", ["x-forwarded-for", "x-real-ip", "forwarded"])
+async def test_strangers_who_copy_one_example_get_a_context_each(header):
     async with a2a.serve(parrot(), url=URL) as app:
         contexts = set()
         for address in "192.0.2.1", "192.0.2.2":
             stranger = Caller(app)
-            stranger.http.headers["x-forwarded-for"] = address
+            stranger.http.headers[header] = address
             contexts.add((await stranger.send("Hi", **RANDOM))["contextId"])
     assert len(contexts) == 2
 

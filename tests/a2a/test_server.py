@@ -6,6 +6,7 @@ import functools
 import subprocess
 import sys
 
+import attrs
 import pytest
 import trio
 
@@ -24,10 +25,22 @@ from tests.a2a.helpers import (
     user_of,
 )
 from tests.support.helpers import after, agent, no_task_left
-from trio_agents import Budget, CompositionError, File, ToolError, a2a, stage
+from trio_agents import (
+    Budget,
+    CompositionError,
+    Context,
+    File,
+    ProviderError,
+    ToolCall,
+    ToolError,
+    a2a,
+    stage,
+    tool,
+)
 from trio_agents.a2a import _tasks
 from trio_agents.a2a._wire import Code
-from trio_agents.messages import AssistantMessage
+from trio_agents.messages import AssistantMessage, UserMessage
+from trio_agents.middleware import Blocked, Guard
 
 URL = "https://agents.invalid/shop"
 
@@ -197,6 +210,153 @@ async def test_an_input_that_the_model_cannot_take_does_not_spoil_the_conversati
         states = [state(await caller.send(text, contextId="c")) for text in ("1", "odd", "2")]
     assert states == ["COMPLETED", "FAILED", "COMPLETED"]
     assert [m.text for m in talker.model.requests[2].continuation.messages] == ["1", "one", "2"]
+
+
+def no_secrets(text):
+    if "secret" in text:
+        raise Blocked("Not that.")
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("between", [["odd", "secret"], ["secret", "odd"], ["odd", "secret"] * 2])
+async def test_a_blocked_message_does_not_keep_an_unfit_one_in_the_conversation(between, is_stored):
+    replies = "one", *[CompositionError("no audio")] * between.count("odd"), "two"
+    talker = agent("talker", *replies, middleware=[Guard(input=no_secrets)])
+    async with calling(talker, store=simulated() if is_stored else None) as caller:
+        for text in "1", *between, "2":
+            await caller.send(text, contextId="c")
+    assert [m.text for m in talker.model.requests[-1].continuation.messages] == ["1", "one", "2"]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("failure", ["A secret", ProviderError("down"), ToolCall("unstorable")])
+async def test_a_task_that_fails_leaves_its_message_in_the_conversation(failure, is_stored):
+    @tool
+    async def unstorable(ctx: Context) -> str:
+        return await (Box.pack >> Box.unpack_if_allowed)("x")
+
+    guard = Guard(output=no_secrets)
+    talker = agent("talker", "one", failure, "three", middleware=[guard], tools=[unstorable])
+    async with calling(talker, store=simulated() if is_stored else None) as caller:
+        states = [state(await caller.send(text, contextId="c")) for text in "123"]
+    assert states[0] == states[2] == "COMPLETED" and states[1] in ("FAILED", "REJECTED")
+    asked = talker.model.requests[-1].continuation.messages
+    assert [m.text for m in asked if isinstance(m, UserMessage)] == ["1", "2", "3"]
+
+
+class Box:
+    """No snapshot can hold one."""
+
+    pack = stage(lambda text: Box(), name="pack")
+    unpack = stage(lambda box: "unpacked", name="unpack")
+
+    @stage
+    async def unpack_if_allowed(box, ctx: Context):
+        return await ctx.ask("Open it?", bool)
+
+
+async def test_in_memory_only_what_a_pause_holds_must_be_storable():
+    boxing = Box.pack >> Box.unpack >> agent("a", "Hi", repeat=True)
+    flow = boxing >> clerk(refunds := []) >> Box.pack >> Box.unpack
+    async with calling(flow, approvals=True) as caller:
+        task = await caller.send("Refund me")
+        assert answer(await caller.send("yes", taskId=task["id"])) == "unpacked"
+    assert refunds == [5]
+
+
+async def test_in_memory_an_input_need_not_be_storable():
+    @attrs.define
+    class Search:
+        words: str
+        pattern: object = attrs.field(init=False, factory=object)
+
+    @stage
+    async def search(asked: Search) -> str:
+        return asked.words
+
+    async with calling(search) as caller:
+        assert answer(await caller.send({"data": {"words": "tea"}})) == "tea"
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_an_approved_call_is_made_once_though_its_task_then_fails(is_stored):
+    @tool(needs_approval=True)
+    async def refund() -> str:
+        refunds.append(5)
+        return "refunded"
+
+    refunds = []
+    desk = agent("desk", ToolCall("refund"), ProviderError("down"), "Done", tools=[refund])
+    async with calling(desk, approvals=True, store=simulated() if is_stored else None) as caller:
+        task = await caller.send("Refund me", contextId="c")
+        assert state(await caller.send("yes", taskId=task["id"])) == "FAILED"
+        assert answer(await caller.send("Well?", contextId="c")) == "Done"
+    assert refunds == [5]
+    assert desk.model.requests[-1].continuation.messages[2].results[0].text == "refunded"
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("sequel", ["a new message", "an answer that is refused", "a cancel"])
+async def test_an_approved_call_is_made_once_whatever_comes_of_the_other(sequel, is_stored):
+    @attrs.frozen
+    class Count:
+        value: int = attrs.field(validator=attrs.validators.gt(0))
+
+    @tool(needs_approval=True)
+    async def refund() -> str:
+        refunds.append(5)
+        return "refunded"
+
+    @tool
+    async def count(ctx: Context) -> int:
+        await trio.sleep(0.01)
+        return (await ctx.ask("How many?", Count)).value
+
+    refunds = []
+    desk = agent("desk", [ToolCall("refund"), ToolCall("count")], "Done", tools=[refund, count])
+    async with calling(desk, approvals=True, store=simulated() if is_stored else None) as caller:
+        task = await caller.send("Refund me", contextId="c")
+        approval, question = task["status"]["message"]["parts"][1]["data"]["pending"]
+        decision = {"approve": [approval["id"]]}
+        if sequel == "an answer that is refused":
+            decision["answer"] = {question["id"]: {"value": 0}}
+        assert state(await caller.send({"data": decision}, taskId=task["id"])) == "INPUT_REQUIRED"
+        if sequel == "a cancel":
+            await caller.call("CancelTask", id=task["id"])
+        if sequel == "an answer that is refused":
+            decision = {"answer": {question["id"]: {"value": 1}}}
+            done = await caller.send({"data": decision}, taskId=task["id"])
+        else:
+            done = await caller.send("Never mind", contextId="c")
+    assert (answer(done), refunds) == ("Done", [5])
+    assert desk.model.requests[-1].continuation.messages[2].results[0].text == "refunded"
+
+
+async def test_a_new_task_cancels_the_one_that_waits_at_once_and_for_good():
+    slow = Slow()
+    replies = ToolCall("refund"), ToolCall("refund"), slow.wait
+    refund = tool(lambda: "refunded", name="refund", description="Refund.", needs_approval=True)
+    desk = agent("desk", *replies, tools=[refund], middleware=[Guard(input=no_secrets)])
+    async with calling(desk) as caller:
+        for next_message in "secret", "slow":
+            task = await caller.send("Refund me", contextId="c")
+            await caller.send(next_message, contextId="c", wait=next_message == "secret")
+            if next_message == "slow":
+                await slow.started.wait()
+            assert await caller.state(task) == "CANCELED"
+
+
+async def test_the_stream_of_a_task_that_waits_ends_with_the_block(autojump_clock):
+    async def subscribe():
+        updates.extend(await caller.stream("SubscribeToTask", id=id))
+
+    updates = []
+    with trio.fail_after(30):
+        async with trio.open_nursery() as nursery, calling(clerk([])) as caller:
+            id = (await caller.send("Refund me"))["id"]
+            nursery.start_soon(subscribe)
+            await trio.sleep(1)
+    assert state(updates[-1]["statusUpdate"]) == "CANCELED"
 
 
 async def test_tasks_are_listed_newest_first_a_page_at_a_time():

@@ -15,7 +15,7 @@ import msgspec
 import sqlalchemy as sa
 import trio
 
-from trio_agents import Context, ContinuationError, Event, Progress, StageStarted
+from trio_agents import Context, Event, Progress, StageStarted
 from trio_agents._format.snapshot import contents_of
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._input import input_of, rulings_in
@@ -23,28 +23,20 @@ from trio_agents.a2a._parts import text_of
 from trio_agents.a2a._tasks import CHANGED, Service
 from trio_agents.a2a._wire import Code, Part, Rejected, State
 from trio_agents.store._binding import Binding
-from trio_agents.store._contents import KeyContents
 from trio_agents.store._database import Work
 from trio_agents.store._log import read_events
 from trio_agents.store._mail import post_rulings, stop
 from trio_agents.store._nearby import nearby, wait_for_key
 from trio_agents.store._queue import Submission, enqueue
-from trio_agents.store._tables import (
-    KEYS,
-    RUNS,
-    id_of,
-    to_text,
-    write_value,
-)
+from trio_agents.store._tables import KEYS, RUNS, id_of, to_text, write_value
 from trio_agents.store._watch import Watch
 
-RETRY_SECONDS = 5.0
 UNGUESSABLE = 20
 """An id that a caller has made with so many characters is taken to be random."""
 
 _ANSWER = "answer"
 _OUR_CONTEXT_ID = re.compile("context-[0-9a-f-]{36}")
-# By a run's state. `_work` adds the last two, and `_TASKS` works out "served" and "passed".
+# By a run's state. `_TASKS` works out "served", and `_work` adds "passed" and the last two.
 _STATES = {
     "queued": State.SUBMITTED,
     "served": State.WORKING,
@@ -58,8 +50,7 @@ _STATES = {
 }
 _TASKS = f"""SELECT r.text, k.text AS key, r.topic, r.attempts, {CHANGED} AS changed,
         CASE WHEN r.state = 'queued' AND r.holder = k.holder AND k.expires > NOW THEN 'served'
-            WHEN r.state = 'paused' AND k.run <> r.number THEN 'passed' ELSE r.state END AS state
-        {{more}}
+            ELSE r.state END AS state {{more}}
     FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id WHERE r.party = :party"""
 
 Tell = Callable[[wire.Update], Awaitable[None]]
@@ -153,8 +144,8 @@ class Account:
     owner: str | None = None
     address: str = ""
     """A stranger's, so that two who have copied one example do not get one task."""
-    started: Task | None = None
-    """The task that this request has set to work."""
+    sent_to: Task | None = None
+    """The task that has this request's message, whether or not that was a repeat."""
 
     @property
     def party(self) -> bytes:
@@ -233,11 +224,16 @@ class Account:
         """It returns once nothing of the run is left."""
         await stop(task.binding.address, task.id)
 
-    async def stop_unless_sent_again(self, task: Task) -> None:
-        """Give its message a moment to come again, to any server, as after a gateway's failure."""
-        with trio.move_on_after(RETRY_SECONDS):
+    async def stop_unless_wanted(self, task: Task, seconds: float) -> None:
+        """It is wanted if it has a stream, or if its message has come again, to any server.
+
+        After a gateway's failure that may take some ``seconds``. The later copy then has the task.
+        """
+        with trio.move_on_after(seconds):
             await self.settled(task)
-        if (await self.find(task.id)).changed == task.changed:
+        now = await self.find(task.id, history=False)
+        is_at_work = now.state not in wire.SETTLED
+        if is_at_work and now.changed == task.changed and not self.service.streams[task.id]:
             await self.stop(task)
 
     async def send(self, message: wire.Message) -> Task:
@@ -260,7 +256,7 @@ class Account:
         same = f"{_TASKS.format(more='')} AND r.mark = :mark"
         again = f"UPDATE {RUNS.name} SET submitted = NOW WHERE mark = :mark AND state = 'queued'"
 
-        def work(connection: sa.Connection) -> tuple[Task | None, bool]:
+        def work(connection: sa.Connection) -> Task | None:
             service.lock(connection)
             # Some programs give every message the id "1", and do not mean it as a repeat.
             if len(message.message_id) >= UNGUESSABLE:
@@ -268,17 +264,16 @@ class Account:
                     is_there = row.topic == topic or not message.context_id
                     if is_there and _STATES[row.state] not in wire.UNSUCCESSFUL:
                         service.ask(connection, again, mark=mark)
-                        return self._read(connection, to_text(row.text)), False
+                        return self._read(connection, to_text(row.text))
             service.admit(connection, self.party if self.name else None, topic, len(note))
             queue(connection)
             fields = {"party": self.party, "topic": topic, "mark": mark, "note": note}
             task.binding.address.ask(connection, describe, run_id=id_of(task.id), **fields)
-            return self._read(connection, task.id), True
+            return self._read(connection, task.id)
 
-        found, is_started = await service.binding.database.transact(work)
+        self.sent_to = found = await service.binding.database.transact(work)
         assert found is not None
-        if is_started:
-            self.started = found
+        if found.state is State.SUBMITTED:
             with Context.outside():
                 service.variables[found.id] = contextvars.copy_context()
             found.binding.address.ring()
@@ -292,12 +287,10 @@ class Account:
 
     def _opening(self, task: Task, message: wire.Message) -> Work[None]:
         """Check a new task's message, and give the step that queues the task."""
-        flow, service = task.binding.flow, self.service
-        try:
-            input = KeyContents({}, flow).store_input(input_of(message.parts, flow.accepts))
-            submission = write_value(Submission(input))
-        except ContinuationError as error:
-            raise Rejected(f"The input cannot be kept: {error!s:.500}") from None
+        service = self.service
+        input_of(message.parts, task.binding.flow.accepts)
+        # The run converts them again, since what it makes of them may not be storable.
+        submission = write_value(Submission(wire.write(message.parts).decode()))
         exists = f"SELECT 1 FROM {RUNS.name} WHERE topic = :topic LIMIT 1"
 
         def queue(connection: sa.Connection) -> None:

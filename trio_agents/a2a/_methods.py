@@ -25,11 +25,12 @@ T = TypeVar("T")
 
 MAX_REQUEST = 32 << 20
 MAX_WATCHERS = 100
+RETRY_SECONDS = 5.0
 _PAGE_SIZE = 50
 _EARLY_SECONDS = 15
 _PAGE_TOKEN = re.compile("[0-9a-f.]{21,}")
 _LOOPBACK = ("127.0.0.1", "::1")
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded")
 _PUSH_METHOD = re.compile("(Create|Get|List|Delete)TaskPushNotificationConfigs?")
 
 
@@ -62,8 +63,7 @@ class RpcRequest:
     async def _identify(self) -> None:
         account = self._account
         if account.service.identify is None:
-            forwarded = self._client.header("x-forwarded-for").partition(",")[0]
-            account.address = forwarded or self._host()
+            account.address = self._forwarded_for() or self._host()
             return
         try:
             with Context.outside():
@@ -172,14 +172,14 @@ class RpcRequest:
                 await self._answer(task.as_reply(configuration.history_length))
         finally:
             # A caller who was never sent the task's id could not cancel it.
-            if account.started is not None and not self._has_answered:
+            if account.sent_to and not self._has_answered:
                 with trio.move_on_after(STALL_SECONDS, shield=True):
-                    await account.stop(account.started)
+                    await account.stop_unless_wanted(account.sent_to, 0)
         # Nor could one who left before it had read the id, and we cannot tell whether it had. If it
         # stayed for longer, it has the id, and may come back after a crash.
         has_left_early = self._client.is_gone and trio.current_time() < began + _EARLY_SECONDS
-        if account.started and has_left_early and self._client.header(wire.TIED_HEADER):
-            await account.stop_unless_sent_again(account.started)
+        if account.sent_to and has_left_early and self._client.header(wire.TIED_HEADER):
+            await account.stop_unless_wanted(account.sent_to, RETRY_SECONDS)
 
     async def _stream(self, task: Task, until: frozenset[State], history: int | None) -> None:
         streams = self._account.service.streams
@@ -225,11 +225,15 @@ class RpcRequest:
     def _check_context_id(self, message: wire.Message) -> None:
         """Two strangers who both chose ``"1"`` would share a conversation."""
         is_short = 0 < len(message.context_id or "") < UNGUESSABLE
-        is_near = self._host() in _LOOPBACK and not any(map(self._client.header, _PROXY_HEADERS))
+        is_near = self._host() in _LOOPBACK and not self._forwarded_for()
         if is_short and not (is_near or self._account.name or message.task_id):
             raise Rejected(
                 "Another caller could guess this contextId. Leave it out, or use a random UUID."
             )
+
+    def _forwarded_for(self) -> str:
+        named = next(filter(None, map(self._client.header, _PROXY_HEADERS)), "")
+        return named.partition(",")[0] or named
 
     def _host(self) -> str:
         host: str = (self._client.scope.get("client") or [""])[0]

@@ -35,14 +35,7 @@ from trio_agents.a2a import _wire as wire
 from trio_agents.store._binding import Binding
 from trio_agents.store._mail import stop
 from trio_agents.store._queue import name_in
-from trio_agents.store._tables import (
-    KEYS,
-    RUNS,
-    begin_writing,
-    delete_keys,
-    id_of,
-    to_text,
-)
+from trio_agents.store._tables import KEYS, RUNS, begin_writing, delete_keys, id_of, to_text
 
 MAX_TASKS = 10_000
 MAX_BYTES = 512 << 20
@@ -170,12 +163,12 @@ class Service:
             self.variables.pop(id, None)
 
     async def cancel_what_is_left(self) -> None:
-        """If no other block will ever serve it, and so that its streams end."""
+        """For when no other block will ever serve it. Its streams see the keys' mail, and end."""
         cancel = f"""UPDATE {RUNS.name} SET state = 'stopped', ended = NOW
             WHERE state IN ('queued', 'paused')"""
-        if self.is_private:
-            with trio.CancelScope(shield=True):
-                await self.query(cancel)
+        with trio.CancelScope(shield=True):
+            await self.query(cancel)
+            await self.query(f"UPDATE {KEYS.name} SET mail = mail + 1")
 
     def under(self, key: str) -> Binding:
         return attrs.evolve(self.binding, key=key)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ from trio_agents._values.usage import NO_USAGE
 from trio_agents.a2a import _tasks
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._account import Ending
-from trio_agents.a2a._input import HOW_TO_ANSWER, schema_of_answer
+from trio_agents.a2a._input import HOW_TO_ANSWER, input_of, schema_of_answer
 from trio_agents.a2a._parts import JSON_TYPE, marked, size_of, to_parts
 from trio_agents.a2a._tasks import LOG, Service
 from trio_agents.a2a._wire import Part
@@ -35,8 +36,8 @@ from trio_agents.store import DatabaseFault, Store
 from trio_agents.store._bound import binding_of
 from trio_agents.store._log import Log, is_step
 from trio_agents.store._queue import Claim
-from trio_agents.store._tables import RUNS, id_of
-from trio_agents.store._worker import ServedRun, Worker
+from trio_agents.store._tables import RUNS
+from trio_agents.store._worker import EdgeRun, ServedRun, Worker
 
 DRAIN_SECONDS = 20
 _QUEUE = "a2a"
@@ -58,7 +59,8 @@ async def working(
         binding.database.uses_threads = False
     service = Service(binding, approvals, identify, is_private=store is None)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(service.cancel_what_is_left)
+        if service.is_private:
+            stack.push_async_callback(service.cancel_what_is_left)
         # The server may itself have been started inside a stage, whose run these must not join.
         with Context.outside():
             await stack.enter_async_context(_TaskWorker(service).open())
@@ -96,7 +98,7 @@ class _TaskWorker(Worker):
         return _TaskRun(self._service, claim)
 
 
-class _TaskRun(ServedRun):
+class _TaskRun(EdgeRun):
     def __init__(self, service: Service, claim: Claim) -> None:
         binding = service.binding
         self._service = service
@@ -104,23 +106,27 @@ class _TaskRun(ServedRun):
         layers = [self._bounds, *binding.defaults.middleware]
         options = attrs.evolve(binding.defaults, middleware=layers)
         super().__init__(binding.database, binding.flow, claim, options)
+        self.saves_steps = not service.is_private
         self.log = TaskLog(claim, self._bounds, self.flow.gives in (str, Any))
 
-    async def begin(self, channel: Any) -> Any:
-        """Go on from the latest task that counts. A turn's label that comes again rewinds to it.
+    def input_from(self, submitted: Any) -> object:
+        return input_of(wire.read(json.loads(submitted), list[Part]), self.flow.accepts)
 
-        A task does not count if the model could not take its input, which would fail every later
-        turn too. Nor does a failed attempt at this very message, or the model would see it twice.
+    async def follow(self, last: int) -> bool:
+        """Cancel the task that waits.
+
+        The last turn is dropped if the model could not take its input, which would fail every later
+        turn too. So is a failed attempt at this very message, or the model would see it twice.
         """
-        latest = f"""SELECT max(r.number) FROM {RUNS.name} AS r JOIN {RUNS.name} AS own
-                ON own.key_id = r.key_id AND own.number > r.number
-            WHERE own.key_id = :id AND own.number = :number AND r.attempts > 0
-                AND r.state <> 'unfit' AND (r.mark <> own.mark OR r.state IN ('idle', 'paused'))"""
-        if self.flow.converses and self.claim.submission is not None:
-            place = {"id": id_of(self.claim.key), "number": self.claim.number}
-            [[number]] = await self._service.query(latest, **place)
-            self.turn = f"after {number}"
-        return await super().begin(channel)
+        go_on = f"""UPDATE {RUNS.name} SET state = 'passed', ended = NOW
+            WHERE key_id = :id AND state = 'paused'"""
+        is_void = f"""SELECT 1 FROM {RUNS.name} AS r JOIN {RUNS.name} AS own USING (key_id)
+            WHERE key_id = :id AND r.number = :last AND own.number = :own AND (r.state = 'unfit'
+                OR r.mark = own.mark AND r.state NOT IN ('idle', 'passed'))"""
+        to = self._service.under(self.claim.key).address
+        await self._service.query(go_on, id=to.id)
+        to.ring()
+        return not await self._service.query(is_void, id=to.id, last=last, own=self.claim.number)
 
     def outcome(self, state: str, last: Any) -> tuple[str, events.Completed | None]:
         match getattr(last, "error", None):

@@ -12,6 +12,8 @@
     How many cuts the transcript has, if any.
 ``item``
     The digest of the last run's input, if that was an item of `Store.each`.
+``begun-by``
+    The number of the `EdgeRun` that began the last turn.
 ``input``
     The digest of the run's input, if its journal has only what a guard made of that.
 ``waiting``
@@ -60,6 +62,7 @@ _CUTS = "cuts"
 _INPUT = "input"
 HEADER_ROW = _PART + parts.HEADER
 ITEM = "item"
+BEGUN_BY = "begun-by"
 WAITING = "waiting"
 LETTER = "letter/"
 RULED = "ruled/"

@@ -23,14 +23,12 @@ import trio
 from trio_agents._agent.background import WINDING_UP
 from trio_agents._format.events import Completed, Failed
 from trio_agents._format.parts import HEADER, Changes, pending_slot
-from trio_agents._format.snapshot import RunPaused, Snapshot
+from trio_agents._format.snapshot import RunPaused, Snapshot, contents_of
 from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.session import Ending
-from trio_agents._run.start import (
-    Start,
-)
+from trio_agents._run.start import Start
 from trio_agents._values.approvals import InvalidDecision
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import AgentError, Blocked, ContinuationError
@@ -60,6 +58,9 @@ class StoredRun(Intake):
     If there is only an earlier result to give, a session's one event is `Completed`.
     """
 
+    saves_steps = True
+    """If no process could take over, it may be saved only as it ends. See `_perform_unsaved`."""
+
     def __init__(
         self, database: Database, flow: Runnable, key: str, order: Order, lease: Lease | None = None
     ) -> None:
@@ -80,7 +81,8 @@ class StoredRun(Intake):
     async def begin(self, channel: Channel | None) -> Start:
         try:
             input, options = await self._take()
-            start = Start(self.flow, input, options, channel, partial=self.partial, store=self)
+            saver = self if self.saves_steps else None
+            start = Start(self.flow, input, options, channel, partial=self.partial, store=saver)
             self.start = start
             if isinstance(input, Snapshot) and self._number is not None:
                 self._lingering = {pending_slot(call.id) for call in input.pending}
@@ -178,7 +180,9 @@ class StoredRun(Intake):
             return
         self._is_in_step = False
         if not self._has_begun and self.flow.converses:
-            self._contents.set_conversation(None)
+            assert self._line is not None  # whose journal has it from now on, if that is saved
+            left = None if self.saves_steps else self._left_conversation(self._line)
+            self._contents.set_conversation(left)
         self._turns.follow(changes)
         if not self._has_begun:
             self._turns.archive_the_old()
@@ -305,7 +309,8 @@ class StoredRun(Intake):
     ) -> None:
         """Resume the run before, so that its decided calls finish, or else its tasks end."""
         options = attrs.evolve(self.options, continuation=None)
-        old = Start(self.flow, snapshot, options, new.invocation.channel, store=self)
+        saver = self if self.saves_steps else None
+        old = Start(self.flow, snapshot, options, new.invocation.channel, store=saver)
         old.invocation.is_held_back = True
         order = self._order
         stamp = None if order.stamp is None else attrs.asdict(order.stamp)
@@ -348,7 +353,9 @@ class StoredRun(Intake):
             token = RUNNING_UNDER.set((self._database, id_of(self._key)))
             try:
                 with self._stopping:
-                    output = await start.perform()
+                    output = await (
+                        start.perform() if self.saves_steps else self._perform_unsaved(start)
+                    )
             finally:
                 RUNNING_UNDER.reset(token)
                 renewing.cancel()
@@ -358,6 +365,25 @@ class StoredRun(Intake):
             error.usage, error.continuation = start.invocation.usage, start.continuation()
             raise error
         return output
+
+    async def _perform_unsaved(self, start: Start) -> Any:
+        """As with no store, only what a pause holds must be storable. Then make one checkpoint."""
+        run = start.invocation.run
+        changes: Changes = dict.fromkeys(self._contents.journal)
+        self._lingering = set()
+        try:
+            return await start.perform()
+        except RunPaused as pause:
+            changes |= contents_of(pause.snapshot).parts if pause is run.ending else {}
+            raise
+        except InvalidDecision:
+            changes |= contents_of(run.journal.snapshot(settled=False)).parts
+            raise
+        finally:
+            if self._is_replacing and _settled_messages(start) is not None:
+                self._before = None  # the input was taken, so a guard has blocked something else
+            with trio.CancelScope(shield=True):
+                await self.append(changes)
 
     async def _save_the_end(self, start: Start, state: str) -> None:
         """Commit the conversation, with the text of a reply that was cut, and give the key up."""

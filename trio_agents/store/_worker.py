@@ -12,6 +12,7 @@ import json
 import logging
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
 import attrs
 import sqlalchemy as sa
@@ -26,10 +27,11 @@ from trio_agents._run.channel import Channel
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.start import Options, Start
 from trio_agents._values import checks
+from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import AgentError, CompositionError
 from trio_agents.store import _queue
 from trio_agents.store._binding import Binding
-from trio_agents.store._contents import KeyContents
+from trio_agents.store._contents import BEGUN_BY, Count, KeyContents
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._intake import Order, check_is_outermost
 from trio_agents.store._lease import Lease, LeaseLost, Stopped, Summary, new_token
@@ -237,8 +239,6 @@ class ServedRun(StoredRun):
         super().__init__(database, flow, claim.key, Order(None, options), lease)
         self.claim = claim
         self.log = Log(claim.number, claim.attempt, flow.classes)
-        self.turn: str | None = None
-        """If it is set before `begin`, it takes the place of the submission's."""
         self._number = claim.number
         self._deaths = claim.deaths
         self._shield = trio.CancelScope(shield=True)
@@ -328,8 +328,7 @@ class ServedRun(StoredRun):
             with reading():
                 self.input = restore(given.input, self.flow.classes)
             stamp = None if given.stamp is None else Stamp(**given.stamp)
-            turn = self.turn or given.turn
-            terms = turn, None, given.restart, stamp
+            terms = given.turn, None, given.restart, stamp
             self._order = Order(self.input, self.options, *terms, post=given.post)
         start = await super().begin(channel)
         if self._deaths >= MAX_DEATHS:
@@ -377,3 +376,30 @@ class ServedRun(StoredRun):
     async def _save(self) -> None:
         if self._line is not None:
             await self._line.invocation.run.checkpoint()
+
+
+class EdgeRun(ServedRun):
+    """For an edge that decides what a submission means once its turn has come."""
+
+    def input_from(self, submitted: Any) -> object:
+        return submitted
+
+    async def follow(self, last: int) -> bool:
+        """Whether to go on from the conversation's last turn, or else to take its place.
+
+        ``last`` is the number of the run that began it, or 0. A run that is blocked begins none.
+        """
+        return True
+
+    async def _prepare(self) -> None:
+        if self.claim.submission is None:
+            return
+        self.input, turn = self.input_from(self.input), None
+        if self.flow.converses:
+            follows = await self.follow((self._contents.rows.get(BEGUN_BY) or Count(0)).value)
+            turn = self.claim.run_id if follows else self._turns.label_of(self._turns.last)
+        self._order = attrs.evolve(self._order, input=self.input, turn=turn)
+
+    def _replace_run(self) -> Continuation | None:
+        self._contents.rows.put(BEGUN_BY, Count(self.claim.number))
+        return super()._replace_run()
