@@ -20,7 +20,7 @@ from pathlib import Path
 
 MODULES = {
     "stored": ["continuation", "history", "snapshot", "repairs", "exact"],
-    "rows": ["log", "cut"],
+    "rows": ["log", "cut", "minutes"],
     "http": ["http"],
     "models": ["sse", "chat", "responses", "anthropic", "gemini", "errors"],
     "whole": ["whole"],

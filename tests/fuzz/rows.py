@@ -1,16 +1,36 @@
-"""Rows that a store reads back: the log of a served run, and a cut in a transcript."""
+"""Rows that a store reads back: a served run's log, a transcript's cuts, a chat's minutes."""
 
-from tests.fuzz.oracle import as_text, run
+import contextlib
+import json
+
+from tests.fuzz.oracle import as_lines, as_text, run
 from trio_agents import Agent, ContinuationError, Failed, ProviderError, ToolCall
 from trio_agents._stages.stage import node_of
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, ToolResult, UserMessage
 from trio_agents.store._log import read_events, write_events
+from trio_agents.store._minutes import Exchange
 from trio_agents.store._transcript import find_cut, read_page
 from trio_agents.testing import ScriptedModel
+from trio_agents.web._chat import _PROTOCOLS
+from trio_agents.web._history import messages_in
 
 CALL = ToolCall("add", {"n": 1}, "c")
 LATEST = (UserMessage("And now?"), AssistantMessage("It is 2."))
 EARLIER = (UserMessage("Hi"), AssistantMessage([CALL]), ToolMessage([ToolResult("c", "add", "2")]))
+STEPS = [
+    ["reply", "r", "seed"],
+    ["span_opened", "s", "text", "a", "a"],
+    ["span_grew", "s", "Hi"],
+    ["span_closed", "s", False],
+    ["source", "u", "https://example.com", "A page"],
+    ["call_opened", "c", "add", "a", "a"],
+    ["call_ready", "c", {"n": 1}],
+    ["call_asked", "c", "p", False],
+    ["paused", None],
+    ["call_decided", "c", "p", {"approved": True}],
+    ["call_succeeded", "c", 2],
+    ["completed", "It is 2."],
+]
 
 
 async def add(n: int) -> tuple[int, ...]:
@@ -62,7 +82,25 @@ def transcribed(data):
         assert len(page) <= (limit or len(page))
 
 
+def shown(data):
+    """It is damaged, or else a history in each protocol."""
+    try:
+        steps = json.loads(data)
+    except (ValueError, RecursionError):
+        return
+    for protocol in _PROTOCOLS.values():
+        with contextlib.suppress(ContinuationError):
+            question, *_ = messages_in([Exchange("m", ["Hi"], steps)], protocol)
+            assert question["id"] == "m"
+
+
+def minutes():
+    """The last has a step for a span that was never opened."""
+    return [as_lines([steps]) for steps in (STEPS, STEPS[:9], STEPS[2:])]
+
+
 TARGETS = {
+    "minutes": (shown, minutes),
     "log": (logged, logs),
     "cut": (transcribed, lambda: [find_cut(EARLIER + LATEST, LATEST)]),
 }

@@ -140,7 +140,7 @@ def read_events(data: bytes, known: values.Known) -> list[Event]:
     with reading():
         for name, agent, path, time, rest in json.loads(bytes(data)):
             cls = _CLASSES[name]
-            make = functools.partial(cls, agent, tuple(path), time=float(time))
+            make = functools.partial(cls, agent, tuple(path), time=time)
             texts = [agent, *path, *(rest if cls in TEXTS else ())]
             if not all(isinstance(text, str) for text in texts):
                 raise TypeError(f"a {name} has something else in the place of a text")

@@ -13,6 +13,7 @@ from trio_agents.store import _mail, _minutes
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_worker import POSTED, submitted
 from trio_agents.store._minutes import Exchange, Standing
+from trio_agents.store._rows import reading
 from trio_agents.store._status import find, status_of
 from trio_agents.web._encoder import Encoder
 from trio_agents.web._posts import ChatPost, new_id
@@ -40,7 +41,8 @@ async def read_turns(
         if turn.question is None:
             assert thread.teller is not None
             await thread.teller().recall(turn)
-        encoder = Encoder(turn.steps)
+        with reading():
+            encoder = Encoder(turn.steps)
         is_last, outline = before is None and turn is turns[-1], encoder.outline
         is_stopped = is_last and now.state == "stopped"
         # No holder was there to say that it had died, or was stopped while it waited.
@@ -66,9 +68,10 @@ def messages_in(turns: Sequence[Exchange], protocol: type[Speller]) -> list[Json
     messages = []
     for turn in turns:
         speller = protocol(ChatPost("", (), ""), is_for_history=True)
-        messages.append(protocol.question(turn.id, turn.question))
-        if turn.steps:
-            messages += protocol.fold([*speller.begin(turn.steps), *speller.finish()])
+        with reading():
+            messages.append(protocol.question(turn.id, turn.question))
+            if turn.steps:
+                messages += protocol.fold([*speller.begin(turn.steps), *speller.finish()])
     return messages
 
 
