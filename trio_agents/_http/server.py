@@ -135,6 +135,8 @@ class Server:
 
     def owns(self, url: httpx2.URL) -> bool:
         ours = self.url
+        if url is ours:
+            return True
         return (url.scheme, url.raw_host, url.port) == (ours.scheme, ours.raw_host, ours.port)
 
     # What a subclass may change.

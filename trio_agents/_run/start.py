@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
+from types import NoneType
 from typing import Any, TypedDict
 from uuid import UUID
 
@@ -56,7 +57,7 @@ class RunOptions(TypedDict, total=False):
 
 def as_owner(owner: str | int | UUID | None) -> str | None:
     # Not any object's `str`, which may be the same for two users, or differ for one.
-    checks.instance("owner=", owner, str | int | UUID | None, "a string, a number or a UUID")
+    checks.instance("owner=", owner, (str, int, UUID, NoneType), "a string, a number or a UUID")
     return None if owner is None else str(owner)
 
 
@@ -73,8 +74,8 @@ class Options:
     run_id: str | None = None
 
     def __attrs_post_init__(self) -> None:
-        checks.instance("budget=", self.budget, Budget | None, "a Budget(...)")
-        checks.instance("run_id=", self.run_id, str | None, "a string")
+        checks.instance("budget=", self.budget, (Budget, NoneType), "a Budget(...)")
+        checks.instance("run_id=", self.run_id, (str, NoneType), "a string")
         if self.approver is not None:
             check_callable("approver=", self.approver, takes=["call"])
         if self.on_checkpoint is not None:

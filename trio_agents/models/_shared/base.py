@@ -187,9 +187,10 @@ class HTTPModel(abc.ABC):
     async def _stream(self, request: Request, decoder: Decoder, emit: Emit) -> Reply:
         body = self._body(request)
         headers = await self._credentials(request)
+        server = Provider(self._url, headers, self.limits, self.http_client)
         try:
             while body:
-                post = Post(self._provider_with(headers), self._url, decoder, emit)
+                post = Post(server, self._url, decoder, emit)
                 await post.run(body)
                 body = self._body(request, more) if (more := decoder.resume()) else b""
             reply = decoder.reply(origin(self))
