@@ -30,7 +30,7 @@ from trio_agents._values.wording import ANSWER_AGAIN, CORRECTION
 _NO_ANSWER: Any = object()
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class AgentSpec:
     model: Model
     instructions: str | Callable[..., object]

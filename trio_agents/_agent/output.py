@@ -23,7 +23,7 @@ WRAPPER = "value"
 _FENCE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\r?$", re.MULTILINE)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Output:
     kind: Any
     schema: Schema | None

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _warn_once = functools.lru_cache(maxsize=1024)(logging.getLogger("trio_agents.mcp").warning)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Offer:
     """What the model may use in one turn."""
 

@@ -44,7 +44,7 @@ def for_the_model(error: Exception, kinds: Errors, depth: int) -> ToolError | No
     return None
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Callee:
     """What is inside a `Tool`."""
 

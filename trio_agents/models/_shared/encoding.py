@@ -240,7 +240,7 @@ def tool_choice(request: Request) -> tuple[str | None, str | None]:
     return "required", wire_name(choice)
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Deferral:
     """A request's tools, for a model that takes what a search has found in the search's result.
 

@@ -30,7 +30,7 @@ def _span(least: Effort, most: Effort, *, off: bool = False) -> Efforts:
     return efforts
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Family:
     """The defaults refuse nothing."""
 
@@ -133,7 +133,7 @@ def nearest(effort: Effort, efforts: Efforts) -> Effort:
     return min(reversed(efforts), key=lambda other: abs(_ALL.index(other) - _ALL.index(effort)))
 
 
-@attrs.frozen(eq=False, repr=False, kw_only=True, slots=False)
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class ServerDialect:
     """The defaults are for a server that we know nothing about."""
 

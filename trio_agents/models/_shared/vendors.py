@@ -65,7 +65,7 @@ VENDORS = {
 _BY_HOST = {httpx2.URL(vendor.url).netloc: vendor for vendor in VENDORS.values()}
 
 
-@attrs.frozen(eq=False, repr=False, slots=False)
+@attrs.frozen(eq=False, repr=False)
 class Endpoint:
     """A model's ``base_url`` and ``provider``, worked out."""
 
