@@ -332,6 +332,20 @@ async def test_an_approved_call_is_made_once_whatever_comes_of_the_other(sequel,
     assert desk.model.requests[-1].continuation.messages[2].results[0].text == "refunded"
 
 
+async def test_a_context_goes_on_after_a_task_fails_with_a_call_still_pending():
+    @tool(needs_approval=True)
+    async def refund(amount: int) -> str:
+        raise OSError("the till is shut")
+
+    calls = [ToolCall("refund", {"amount": amount}) for amount in (1, 2)]
+    async with calling(agent("desk", calls, "Sorry", tools=[refund]), approvals=True) as caller:
+        task = await caller.send("Refund me", contextId="c")
+        first, _ = task["status"]["message"]["parts"][1]["data"]["pending"]
+        decision = {"data": {"approve": [first["id"]]}}
+        assert state(await caller.send(decision, taskId=task["id"])) == "FAILED"
+        assert answer(await caller.send("Well?", contextId="c")) == "Sorry"
+
+
 async def test_a_new_task_cancels_the_one_that_waits_at_once_and_for_good():
     slow = Slow()
     replies = ToolCall("refund"), ToolCall("refund"), slow.wait
