@@ -65,16 +65,35 @@ async def test_threads_are_the_users_own_in_this_chat_and_paged(site):
     await site.say("Not hers", user="bob")
     await Chat(bot, site.store, name="chat2").thread("ada", "x").run("Not here")
     first = await site.chat.threads("ada", limit=1)
-    assert first[0] | {"updated": 0} == {
+    assert first[0] | {"updated": 0, "cursor": ""} == {
         "id": "c",
         "title": "About c",
         "state": "idle",
         "updated": 0,
+        "cursor": "",
     }
     for before in first[0], "c":
         rest = await site.chat.threads("ada", before=before)
         assert [thread["title"] for thread in rest] == ["About b", "About a"]
-    assert await site.chat.threads("ada", before="unknown") == []
+    for junk in "unknown", "at-" + "9" * 40 + "-c", "at-0-\0":
+        assert await site.chat.threads("ada", before=junk) == []
+    thread = site.chat.thread("ada", "c")
+    for change in lambda: thread.run("More"), thread.delete:
+        await change()
+        assert await site.chat.threads("ada", before=first[0]["cursor"], limit=10**30) == rest
+
+
+@seldom_ag_ui
+async def test_a_regenerated_reply_begins_with_the_calls_that_it_keeps(site):
+    clerk, p = site.serve_clerk(), site.protocol
+    paying = ["Paying.", ToolCall("pay", {"cents": 5}, id="c")]
+    site.serve(clerk.replace(model=ScriptedModel(paying, "One", "Two", "Three")), approvals=True)
+    await site.post(p.answer(await site.say("Pay")))
+    for answer in "Two", "Three":
+        again = await site.post(p.regenerate("Pay"))
+        assert (said(again), b'"pay"' in again.body) == ("Paying." + answer, True)
+        assert texts(await history(site)) == ["Pay", "Paying.", answer]
+        assert (str(await history(site)).count("pay'"), site.paid) == (1, [5])
 
 
 async def test_history_has_only_what_the_view_passed_whoever_ran_it(site):

@@ -14,7 +14,7 @@ from trio_agents.middleware import Guard
 from trio_agents.store import Store, _database
 from trio_agents.store._tables import KEYS
 from trio_agents.testing import ScriptedModel
-from trio_agents.web import Chat
+from trio_agents.web import Chat, _replies
 
 pytestmark = seldom_ag_ui
 WORDS = "".join(f"w{number} " for number in range(8))
@@ -57,6 +57,10 @@ async def watch(chat, user="ada", **options):
     return await Browser().get(chat.watch(user, "t", **options), "GET")
 
 
+def unreachable(work, atomic):
+    raise _database.Setback("killed", may_pass=False)
+
+
 async def state(chat):
     [thread] = await chat.threads("ada")
     return thread["state"]
@@ -70,11 +74,12 @@ async def test_a_reply_is_resumed_from_its_start_and_watching_keeps_it(
         await site.say("Hi", browser=leaving_at(b"w1"))
         chat = process(talker) if is_elsewhere else site.chat
         assert said(await watch(chat)) == WORDS
-        assert (await watch(chat)).status == 204
+        await trio.sleep(11)
         assert texts(await chat.history("ada", "t")) == ["Hi", WORDS]
+        assert (await watch(chat)).status == 204
 
 
-async def test_a_reply_that_ends_between_history_and_watch_is_given_once_more(
+async def test_a_reply_that_ends_between_history_and_watch_is_given_to_each_tab(
     site, process, autojump_clock, talker, nursery
 ):
     async with process(talker).serve():
@@ -82,8 +87,14 @@ async def test_a_reply_that_ends_between_history_and_watch_is_given_once_more(
         await trio.sleep(3)
         assert WORDS not in texts(await site.chat.history("ada", "t"))
         await trio.sleep(5)
-        assert said(await watch(site.chat)) == WORDS
+        assert WORDS in texts(await site.chat.history("ada", "t"))  # another tab's
+        assert [said(await watch(site.chat)) for _ in "AB"] == [WORDS, WORDS]
+        start = (await site.say("More")).events[0]
+        assert (await site.post(site.protocol.decision("x"))).status == 409
         assert (await watch(site.chat)).status == 204
+        assert (
+            said(await watch(site.chat, run_id=start.get("messageId") or start["runId"])) == WORDS
+        )
 
 
 @pytest.mark.parametrize(("linger", "end"), [(1, "stopped"), (None, "idle")])
@@ -150,9 +161,6 @@ async def test_no_user_reaches_anothers_thread(site, process, autojump_clock, ta
 async def test_another_process_goes_on_and_keeps_what_was_shown(
     site, process, autojump_clock, talker, end
 ):
-    def unreachable(work, atomic):
-        raise _database.Setback("killed", may_pass=False)
-
     browser, old = Browser(), process(talker)
     async with trio.open_nursery() as nursery:
         async with old.serve(drain=20 * (end == "drained")):
@@ -168,6 +176,69 @@ async def test_another_process_goes_on_and_keeps_what_was_shown(
     _, *cut, whole = texts(history)
     assert (whole, "".join([*cut, whole])) == (WORDS, said(browser))
     assert len(cut) == str(history).count("'cut': True") == (end != "drained")
+
+
+async def test_a_kill_early_in_a_call_leaves_one_call(site, process, autojump_clock):
+    async def work():
+        if site.chat is old:
+            old._store._database._use = unreachable
+            await trio.sleep(5)
+
+    clerk = agent("a", ToolCall("work"), "Done", tools=[work])
+    async with (old := process(clerk)).serve(drain=0):
+        await site.say("Hi", browser=leaving_at(b"work"))
+        await trio.sleep(1)
+    async with process(clerk).serve():
+        await trio.sleep(5)
+    history = await site.chat.history("ada", "t")
+    assert (str(history).count("work'"), texts(history)) == (1, ["Hi", "Done"])
+
+
+async def test_the_words_of_a_reply_are_saved_as_they_come_outside_serve_too(
+    site, process, autojump_clock, talker, nursery
+):
+    process(talker)
+    nursery.start_soon(site.say, "Hi")
+    await trio.sleep(3)
+    assert texts(await process(talker).history("ada", "t"))[-1].startswith("w0 w1 w2")
+    await trio.sleep(3)
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+async def test_a_decision_is_left_to_a_worker_whose_flow_fits(
+    site, process, autojump_clock, is_gone, caplog
+):
+    clerk = slow_clerk(site)
+    new = process(clerk.timeout(120), approvals=True)
+    approval = site.protocol.answer(await site.say("Pay"))
+    old = process(clerk, approvals=True)
+    async with contextlib.nullcontext() if is_gone else new.serve(), old.serve():
+        reply = await site.post(approval)
+    assert (reply.status, site.paid) == ((409, []) if is_gone else (200, [5]))
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * is_gone
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_a_failure_is_logged_with_its_thread_and_a_refusal_is_not(
+    site, process, autojump_clock, is_served, caplog
+):
+    chat = process(agent("a", RuntimeError("Boom")))
+    async with chat.serve() if is_served else contextlib.nullcontext():
+        await site.say("Hi")
+        assert (await site.post(site.protocol.decision("x"))).status == 409
+    assert caplog.messages == ['The run of the thread ["chat", "ada", "t"] failed']
+
+
+async def test_only_so_many_decisions_wait_behind_a_reply(
+    site, process, autojump_clock, talker, nursery, monkeypatch
+):
+    monkeypatch.setattr(_replies, "_MAX_QUEUED", 2)
+    async with process(talker).serve():
+        for body in site.protocol.body(site.protocol.message("Hi")), site.protocol.decision("x"):
+            nursery.start_soon(site.post, body)
+            await trio.sleep(0.1)
+        assert b"is busy" in (await site.post(site.protocol.decision("y"))).body
+        await trio.sleep(3)
 
 
 async def test_a_page_that_has_more_than_was_stored_is_told_to_resume(
@@ -194,6 +265,19 @@ async def test_a_message_that_waits_for_room_is_in_the_history(
         assert texts(await site.chat.history("ada", "t")) == ["Me too"]
         assert said(await watch(site.chat)) == WORDS
         await trio.sleep(1)
+
+
+async def test_time_in_the_queue_counts_towards_linger(
+    site, process, autojump_clock, talker, nursery
+):
+    async with process(talker).serve(limit=1, linger=3):
+        nursery.start_soon(lambda: site.say("Hi", user="bob"))
+        await trio.sleep(0.1)
+        with trio.move_on_after(0.1):
+            await site.say("Me too")
+        await trio.sleep(6)
+        assert await state(site.chat) == "stopped"
+        assert texts(await site.chat.history("ada", "t"))[0] == "Me too"
 
 
 async def test_a_reply_starts_in_its_requests_context(site, process, autojump_clock):

@@ -9,6 +9,7 @@ the run's reader or log. For a post, and for any run that is served, it passes t
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ from trio_agents._format.events import (
     Partial,
     Paused,
     Progress,
+    Token,
 )
 from trio_agents._format.parts import Changes, Contents
 from trio_agents._format.snapshot import RunPaused, Snapshot
@@ -46,6 +48,8 @@ from trio_agents.store._stored_run import StoredRun
 
 _VIEW_SECONDS = 10
 """How long a commit waits for a view, or a reader, that is stuck."""
+_SAVE_SECONDS = 2
+"""How often the words of a reply that its response owns are saved, in case of a kill."""
 _LEFT_OUT = [Text("The call has finished, but its result could not be sent to you.")]
 _CAUGHT_UP = Progress("", (), None)
 
@@ -78,6 +82,9 @@ class Teller(Protocol):
     def open(self, post: Any, steps: list[Step], resumed: Snapshot | None) -> list[Step]:
         """Go on from ``steps``. For a new reply they are empty, and it adds the first."""
 
+    def carry_over(self, steps: list[Step]) -> list[Step]:
+        """Begin a regenerated reply with what stands of the ``steps`` of the one it replaces."""
+
     async def tell(self, event: Event) -> list[Step]: ...
 
     def cut(self, is_stopped: bool) -> list[Step]: ...
@@ -106,6 +113,7 @@ class _Porting(Middleware):
 
 class ChatRun(StoredRun):
     _keeps_turns = True
+    _is_served = False
 
     def for_chat(self, teller: Teller) -> None:
         """Call this first."""
@@ -134,15 +142,16 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
-        copied = None
+        copied = again = None
         if order.stamp is not None:
             copied = self._turns.repeated(order.turn, order.input, order.stamp)
-        number = self._turn_number = self._turns.last if copied is None else copied
+            again = self._turns.labelled(order.turn) if copied is None else copied
+        number = self._turn_number = self._turns.last if again is None else again
         is_resumed = not order.is_new or copied is not None
         snapshot = self._contents.snapshot if is_resumed else None
         if snapshot is not None and number == self._turns.last:
             self._choose_flow(snapshot)
-        if is_resumed and number >= 0:
+        if (is_resumed or again is not None) and number >= 0:
             await self._read_turn()
         if order.stamp is not None and not order.is_new and copied is None:
             paused = snapshot if self._found.state == "paused" else None
@@ -184,7 +193,10 @@ class ChatRun(StoredRun):
         is_fresh = order.is_new and self._waiting is None
         if isinstance(input, Snapshot):
             is_fresh = is_fresh and order.stamp is not None and not self.is_repeat
+        replaced: list[Step] = []
         if is_fresh and self.earlier is None:
+            if not self._is_replacing and self._decided is None:  # it regenerates
+                replaced = self._turn.steps
             self._turn, self._unsealed = Exchange(""), []
             if not (turns.is_appended and self._found.state in ("idle", None)):
                 later = await _minutes.rows_from(self._address, self._turn_number)
@@ -205,7 +217,7 @@ class ChatRun(StoredRun):
         self._unsealed += steps[known:]
         self._pass_on([("so_far", steps)])
         if self.earlier is None:
-            self._note(opening)
+            self._note(opening + self.teller.carry_over(replaced))
         return input, self._ported(options)
 
     def _stored_input(self) -> object:
@@ -232,12 +244,17 @@ class ChatRun(StoredRun):
                 self._inbox.close()
 
     async def _keep_telling(self, scope: trio.CancelScope) -> None:
+        # A served run saves its words along with its log.
+        due = math.inf if self._is_served else trio.current_time() + _SAVE_SECONDS
         with scope:
             while True:
                 event = await self._inbox.receive()
                 if event is _CAUGHT_UP:
                     continue
                 is_full = not isinstance(event, Partial) and self._note(await self._tell(event))
+                if isinstance(event, Token) and trio.current_time() >= due:
+                    due = trio.current_time() + _SAVE_SECONDS
+                    self._save_soon()
                 is_wanted = self._wants_partial or not isinstance(event, Partial | OutputRejected)
                 if self._reader is None or not is_wanted:
                     continue
@@ -260,13 +277,13 @@ class ChatRun(StoredRun):
         return bool(steps) and self._pass_on(steps)
 
     def _pass_on(self, steps: list[Step]) -> bool:
-        if self._reader is None or not self._is_followed:
+        if self._reader is None or not (self._is_served or self._order.post):
             return False
         return self._reader.put(Progress("", (), steps))
 
-    @property
-    def _is_followed(self) -> bool:
-        return self._order.post is not None
+    def _save_soon(self) -> None:
+        if self._line is not None and self._told_as is None:
+            self._line.invocation.run.save_soon()
 
     async def append(self, changes: Changes) -> None:
         if self._told_as is None:

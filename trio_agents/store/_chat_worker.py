@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Any
 
+import attrs
 import sqlalchemy as sa
 import trio
 
@@ -17,11 +19,11 @@ from trio_agents._run.invocation import Runnable
 from trio_agents._run.start import Options, Start
 from trio_agents.store import _mail, _minutes, _queue
 from trio_agents.store._binding import Binding
-from trio_agents.store._chat_run import ChatRun
+from trio_agents.store._chat_run import ChatRun, Outdated
 from trio_agents.store._intake import Order
 from trio_agents.store._minutes import WATCHED_SECONDS, Step
 from trio_agents.store._nearby import nearby
-from trio_agents.store._queue import Claim, Offer, Submission
+from trio_agents.store._queue import CLAIMED_AT_ONCE, Claim, Claimer, Offer, Submission
 from trio_agents.store._tables import RUNS, id_of, read_value
 from trio_agents.store._turns import Replaced
 from trio_agents.store._watch import Watch
@@ -31,20 +33,54 @@ POSTED = "post "
 """Starts the id of a run that a post has submitted."""
 CARRYING_OUT_SECONDS = 30
 """For how long a call that a page has approved outlasts that page."""
-ANY_SHAPE = b"any"
+_ANY_SHAPE = b"any"
+_PASS_SECONDS = 2
+"""For how long a run that fits none of a worker's flows is left to the other workers."""
+_LOG = logging.getLogger("trio_agents.web")
+
+
+@attrs.frozen(eq=False, repr=False)
+class _ChoosyClaimer(Claimer):
+    passed: Collection[bytes]
+
+    def ready(self, connection: sa.Connection, among: list[bytes] | None = None) -> list[Any]:
+        return [run for run in super().ready(connection, among) if bytes(run.id) not in self.passed]
 
 
 class ChatWorker(Worker):
-    """It takes each run of its queue, and sees afterwards which of its flows fits."""
+    """It takes each run of its queue, and sees afterwards which of its flows fits.
+
+    If none does, another worker's may, as during a deploy. But a page must not wait for ever for a
+    flow that is gone. So it puts the run back once, and refuses it if nobody has taken it by then.
+    """
 
     def __init__(self, binding: Binding, linger: float | None, limit: int, drain: float) -> None:
         terms: dict[str, Any] = {"limit": limit, "drain": drain, "queue": binding.queue}
         super().__init__(binding.database, [], [], binding.defaults, **terms)
         name = _queue.name_in(binding.queue, binding.label)
-        self._offers = {name: Offer(name, ANY_SHAPE, [ANY_SHAPE])}
-        self._flows = {(name, ANY_SHAPE): binding.flow}
+        self._offers = {name: Offer(name, _ANY_SHAPE, [_ANY_SHAPE])}
+        self._flows = {(name, _ANY_SHAPE): binding.flow}
         self._binding = binding
-        self._linger = linger
+        self._linger = math.inf if linger is None else linger
+        self._passed: dict[bytes, float] = {}
+        """Until when each key is left to others."""
+
+    def passes_over(self, id: bytes) -> bool:
+        """Leave this key to others for a while, unless that has just been tried."""
+        now = trio.current_time()
+        self._passed = {
+            key: end for key, end in self._passed.items() if now < end + _PASS_SECONDS * 5
+        }
+        if self._passed.pop(id, None) is not None:
+            return False
+        self._passed[id] = now + _PASS_SECONDS
+        return True
+
+    @contextlib.contextmanager
+    def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
+        passed = {id for id, end in self._passed.items() if trio.current_time() < end}
+        with super().claiming(most) as claimer:
+            yield claimer and _ChoosyClaimer(**attrs.asdict(claimer, recurse=False), passed=passed)
 
     async def submit(self, thread: Binding, input: object, run_id: str, order: Any) -> None:
         """``order`` is the other fields of an `Order`."""
@@ -54,22 +90,30 @@ class ChatWorker(Worker):
         run = _ServedChatRun(self.database, flow, claim, self.options)
         assert self._binding.teller is not None
         run.for_chat(self._binding.teller())
+        run.worker = self
         if claim.run_id.startswith(POSTED) and not claim.was_woken:
-            run.linger = math.inf if self._linger is None else self._linger
+            run.linger = self._linger
         return run
 
 
 class _ServedChatRun(ServedRun, ChatRun):
     linger: float | None = None
     """``None`` unless a post has started it."""
-    _is_followed = True
+    worker: ChatWorker
+    _is_served = True
 
     async def begin(self, channel: Channel | None) -> Start:
-        self._seen = trio.current_time() + 1  # its post has yet to start watching
+        self._seen: float | None = None
         self._is_abandoned = trio.Event()
-        start = await super().begin(channel)
+        try:
+            start = await super().begin(channel)
+        except Outdated:
+            if self.worker.passes_over(self._address.id):
+                self.drain(-math.inf)  # which puts it back in the queue
+                await trio.lowlevel.checkpoint()
+            raise
         if self.claim.attempt > 1 and not self.claim.was_woken:  # its page's server may have died
-            await _minutes.note_missed(self._address, True)
+            await _minutes.note_missed(self._address)
         return start
 
     async def perform(self, start: Start) -> Any:
@@ -90,6 +134,13 @@ class _ServedChatRun(ServedRun, ChatRun):
         if unwatched < WATCHED_SECONDS or nearby(self._database).followers[address.id]:
             self._seen = now
         elif self.linger is not None and not self._is_draining:
+            if self._seen is None and now < self._began + 1:
+                return  # its post may have yet to start watching
+            if self._seen is None:
+                # Its page may have left while it waited for room. After a takeover, it is the
+                # server that left.
+                has_left = self.claim.attempt == 1 and unwatched < math.inf
+                self._seen = now - unwatched + WATCHED_SECONDS if has_left else now
             patience = 0 if self._mailbox.is_knocked else self.linger
             if self.teller.is_carrying_out:  # or the approval would be used up for nothing
                 patience = max(patience, CARRYING_OUT_SECONDS)
@@ -97,9 +148,11 @@ class _ServedChatRun(ServedRun, ChatRun):
                 self._is_abandoned.set()
 
     def report(self, error: Exception) -> None:
-        is_the_pages_fault = isinstance(error, Replaced) or hasattr(error, "status")
-        if self.start is not None or not is_the_pages_fault:
-            super().report(error)
+        is_refused = isinstance(error, Replaced) or hasattr(error, "status")
+        if isinstance(error, Outdated):
+            _LOG.warning("The thread %s cannot go on. %s", self._key, error)
+        elif self.start is not None or not is_refused:
+            _LOG.error("The run of the thread %s failed", self._key, exc_info=error)
 
     async def _ending(self, state: str) -> list[Step]:
         is_requeued = state == "interrupted" or (state == "paused" and self._is_draining)
@@ -107,8 +160,7 @@ class _ServedChatRun(ServedRun, ChatRun):
 
     async def _save(self) -> None:
         # It is the telling task that asks, and a commit waits for that.
-        if self._line is not None:
-            self._line.invocation.run.save_soon()
+        self._save_soon()
 
 
 async def submitted(binding: Binding, run_id: str) -> tuple[str | None, object]:

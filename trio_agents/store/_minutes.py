@@ -53,6 +53,8 @@ class Standing:
     is_watched: bool = False
     """Whether through the database. Only its holder knows of the watchers in its own process."""
     is_missed: bool = False
+    """Whether some page may lack the end of the last reply."""
+    queued: int = 0
     run_id: str | None = None
     """Of the submitted run that is being served, or is next."""
 
@@ -75,20 +77,30 @@ def index_name(id: str) -> str:
 
 async def standing_of(to: Address) -> Standing:
     query = f"""SELECT state, expires > NOW, watched > NOW - {WATCHED_SECONDS}, missed,
+            (SELECT count(*) FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'),
             (SELECT text FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
                 ORDER BY number LIMIT 1)
         FROM {KEYS.name} WHERE id = :id"""
     found = await to.database.transact(lambda c: to.ask(c, query), atomic=False)
-    for state, *flags, run_id in found:
+    for state, *flags, queued, run_id in found:
         is_held, is_watched, is_missed = map(bool, flags)
-        return Standing(state, is_held, is_watched, is_missed, run_id and to_text(bytes(run_id)))
+        run_id = run_id and to_text(bytes(run_id))
+        return Standing(state, is_held, is_watched, is_missed, queued, run_id)
     return Standing()
 
 
-async def note_missed(to: Address, is_missed: bool, **others: None) -> None:
-    """Say whether some page lacks the end of the last reply."""
-    update = KEYS.update().filter_by(id=to.id).values(missed=is_missed, **others)
-    await to.database.transact(lambda connection: connection.execute(update).close())
+async def note_missed(to: Address, has_left: bool = False) -> None:
+    """If that page ``has_left`` just now, its word that it is watching runs out now too."""
+    watched = f"NOW - {WATCHED_SECONDS}" if has_left else "watched"
+    update = f"UPDATE {KEYS.name} SET missed = true, watched = {watched} WHERE id = :id"
+    await to.database.transact(lambda connection: to.ask(connection, update))
+
+
+async def forget_missed(to: Address, seconds: int) -> None:
+    """Unless the last reply has ended within so many ``seconds``."""
+    update = f"""UPDATE {KEYS.name} SET missed = false
+        WHERE id = :id AND updated <= (NOW - {seconds}) * 1e6 + 1"""
+    await to.database.transact(lambda connection: to.ask(connection, update))
 
 
 async def knock(to: Address, is_on: bool) -> None:

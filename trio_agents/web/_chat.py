@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 Id: TypeAlias = str | int | UUID
 
+_MAX_PAGE = 1000
 _PROTOCOLS: dict[str, type[Speller]] = {"ai-sdk": AiSdk, "ag-ui": AgUi}
 _LIVE: weakref.WeakKeyDictionary[Store, weakref.WeakSet[Chat]] = weakref.WeakKeyDictionary()
 
@@ -160,9 +161,9 @@ class Chat:
     def watch(self, user: Id, id: Id, *, run_id: str | None = None) -> Any:
         """The response for a page that resumes: the reply under way, from its start, or else a 204.
 
-        A reply that has ended is given once more, if a page is known to lack its end.
+        A reply that has ended is given too, if some page may lack its end.
 
-        :param run_id: As for `stop`. Any other reply then gives a 204.
+        :param run_id: As for `stop`. That reply is given if it is the newest, ended or not.
         """
         from trio_agents.web._replies import Resumption
 
@@ -188,11 +189,11 @@ class Chat:
 
         :param before: The first message of a page, or its id, for those before it.
         :param limit: Half of this is how many turns it gives. A turn is a message and its reply.
+            It gives at most 500.
         """
         from trio_agents.web._history import messages_in, read_turns
 
-        checks.whole_number("limit=", limit, least=1)
-        terms = self._bind(user, id), _id_in(before), max(limit // 2, 1)
+        terms = self._bind(user, id), _place_in(before, "id"), max(_page_size(limit) // 2, 1)
         turns = await on_trio(read_turns, *terms, notes=True)
         return JsonList(jsontext.well_formed(messages_in(turns, self._protocol)))
 
@@ -201,14 +202,14 @@ class Chat:
     ) -> list[dict[str, Any]]:
         """The user's threads, newest first, with ``id``, ``title``, ``state`` and ``updated``.
 
-        :param before: The last thread of a page, or its id, for those after it.
+        :param before: The last thread of a page, or its ``cursor``, for those after it. An id
+            stands for wherever that thread is now, so it is of no use once that has changed.
+        :param limit: It gives at most 1,000.
         """
         from trio_agents.web._history import list_threads
 
-        checks.whole_number("limit=", limit, least=1)
-        last = _id_in(before)
-        found = await on_trio(list_threads, self._bind(user, last or ""), before, limit)
-        return JsonList(jsontext.well_formed(found))
+        terms = self._bind(user, ""), _place_in(before, "cursor"), _page_size(limit)
+        return JsonList(jsontext.well_formed(await on_trio(list_threads, *terms)))
 
     def thread(self, user: Id, id: Id) -> Bound[Any, Any]:
         """That user's conversation in the store, to read, decide on, go on with or delete.
@@ -250,9 +251,14 @@ class Chat:
         return attrs.evolve(binding, queue=f"chat {self._name}", teller=self._teller)
 
 
-def _id_in(before: str | Mapping[str, Any] | None) -> str | None:
-    id = before.get("id") if isinstance(before, Mapping) else before
-    return str(id) if id else None
+def _place_in(before: str | Mapping[str, Any] | None, field: str) -> str | None:
+    place = before.get(field) if isinstance(before, Mapping) else before
+    return str(place) if place else None
+
+
+def _page_size(limit: int) -> int:
+    checks.whole_number("limit=", limit, least=1)
+    return min(limit, _MAX_PAGE)
 
 
 def _check_user(user: object) -> None:

@@ -23,13 +23,14 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from trio_agents._format import events
+from trio_agents._values.messages import AssistantMessage
 from trio_agents.web._page_tool import is_the_pages, pending_in
 from trio_agents.web._posts import digest
-from trio_agents.web._steps import Outline, PageCall, Span, Step, Steps
+from trio_agents.web._steps import CLOSING, Outline, PageCall, Span, Step, Steps
 
 Path: TypeAlias = tuple[str, ...]
 Shown: TypeAlias = Mapping[str, Any]
@@ -40,6 +41,7 @@ RUN_CUT = "The reply was cut short."
 CALL_FAILED = "The call failed."
 CALL_UNFINISHED = "The call did not finish."
 
+_WAITING = "call_asked", "call_decided", "call_suspended"
 _HALF = 12  # characters of a digest
 
 
@@ -67,12 +69,20 @@ class Encoder:
             taken.append(step)
         return taken
 
-    def recover(self) -> Steps:
-        """Close what was arriving when the last holder died."""
-        for id in list(self.outline.spans):
-            yield "span_closed", id, True
+    def recover(self, replies: Sequence[AssistantMessage] = ()) -> Steps:
+        """Close what was arriving when the last holder died.
+
+        What is in the journal's ``replies`` had arrived, though no event had yet said so.
+        """
+        for span in list(self.outline.spans.values()):
+            text = "".join(span.pieces)
+            yield "span_closed", span.id, not any(reply.text.endswith(text) for reply in replies)
+        ids = [call.id for reply in replies for call in reply.tool_calls]
         for key, call in list(self._calls.items()):
-            if call.arguments is None:
+            path = tuple(call.place.split("/"))
+            if call.arguments is None and all(
+                key != _digest(self.outline.seed, path, id) for id in ids
+            ):
                 yield from self._give_up(key)
 
     def feed(self, event: events.Event, shown: Shown | None) -> Steps:
@@ -242,6 +252,30 @@ class Encoder:
         for path in list(self._spans):
             yield from self._close_span(path, None)
         yield "paused", None
+
+
+def what_stands(steps: Sequence[Step]) -> Steps:
+    """What a regeneration keeps of a reply: the calls that finished, and the words before them.
+
+    The page has thrown its copy away, so they are told as if none had ever waited for it.
+    """
+    closed: set[str] = set()
+    standing: set[str] = set()
+    end = 0
+    for count, (name, id, *fields) in enumerate(steps, 1):
+        if name in CLOSING and fields != [CALL_UNFINISHED]:
+            closed.add(id)
+            if name != "span_closed":
+                standing |= closed
+                closed, end = set(), count
+    for name, id, *fields in steps[:end]:
+        if name == "call_answered":
+            _, output, error = fields
+            yield ("call_succeeded", id, output) if error is None else ("call_failed", id, error)
+        elif name == "source" or (
+            name.startswith(("span", "call")) and id in standing and name not in _WAITING
+        ):
+            yield name, id, *fields
 
 
 def _digest(seed: str, path: Path, call_id: str | None) -> str:

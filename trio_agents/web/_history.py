@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 
-import attrs
-
+from trio_agents._values.usage import NO_USAGE
 from trio_agents.store import _mail, _minutes
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_worker import POSTED, submitted
 from trio_agents.store._minutes import Exchange, Standing
 from trio_agents.store._rows import reading
-from trio_agents.store._status import find, status_of
+from trio_agents.store._status import Status, find, status_of
 from trio_agents.web._encoder import Encoder
 from trio_agents.web._posts import ChatPost, new_id
 from trio_agents.web._steps import Json, Outline, Speller
 from trio_agents.web._teller import PageTeller, closing
 
 PAGE = 50
+_LOAD_SECONDS = 10
+"""How long a page may take between `Chat.history` and `Chat.watch`."""
+_CURSOR = re.compile(r"at-([0-9]{1,17})-(.*)", re.DOTALL)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TICK = timedelta(microseconds=1)
 
 
 async def read_turns(
@@ -28,8 +33,9 @@ async def read_turns(
 ) -> list[Exchange]:
     """Each has its steps to their end, unless it is under way.
 
-    If it ``notes`` that the page is given half a reply, or a call for it to run, the next
-    `Chat.watch` gives the whole, even if that has ended by then.
+    If it ``notes`` that the page is given half a reply, or a call for it to run, `Chat.watch` gives
+    the whole, even if that has ended by then. Tabs cannot be told apart, and a replay does no harm.
+    So that goes on until a page loads the whole, well after any other would have come to watch.
     """
     to = thread.address
     # Both before and after, as a run may end or begin meanwhile.
@@ -60,7 +66,7 @@ async def read_turns(
             turns = list(itertools.takewhile(lambda turn: turn.id != id, turns))
             turns.append(Exchange(id, PageTeller.question(input)))
     if notes and before is None and is_missed != now.is_missed:
-        await _minutes.note_missed(to, is_missed)
+        await (_minutes.note_missed(to) if is_missed else _minutes.forget_missed(to, _LOAD_SECONDS))
     return [turn for turn in turns if turn.question]
 
 
@@ -75,24 +81,28 @@ def messages_in(turns: Sequence[Exchange], protocol: type[Speller]) -> list[Json
     return messages
 
 
-async def list_threads(last: Binding, before: object, limit: int) -> list[Json]:
-    """``last`` is the thread that ``before`` names, or else any of that user's."""
-    database, place = last.database, None
-    if before:
-        place = await status_of(database, last.key)
-        if place is None:
-            return []
-        if isinstance(before, Mapping) and "updated" in before:  # it may have moved up since
-            place = attrs.evolve(place, updated=datetime.fromisoformat(before["updated"]))
-    prefix = json.dumps([*json.loads(last.key)[:2], ""], ensure_ascii=False).removesuffix('"]')
+async def list_threads(any_thread: Binding, before: str | None, limit: int) -> list[Json]:
+    """Those of that thread's user. A cursor keeps its place, whatever becomes of its thread."""
+    database, place = any_thread.database, None
+
+    def key_of(id: str) -> str:
+        return json.dumps([*json.loads(any_thread.key)[:2], id], ensure_ascii=False)
+
+    if cursor := _CURSOR.fullmatch(before or ""):
+        updated = _EPOCH + int(cursor[1]) * _TICK
+        place = Status(key_of(cursor[2]), None, None, "idle", updated, NO_USAGE)
+    elif before and (place := await status_of(database, key_of(before))) is None:
+        return []
+    prefix = key_of("").removesuffix('"]')
     return [
         {
             "id": json.loads(status.key)[2],
             "title": status.title,
             "state": status.state,
             "updated": status.updated.isoformat(),
+            "cursor": f"at-{(status.updated - _EPOCH) // _TICK}-{json.loads(status.key)[2]}",
         }
-        for status in await find(database, last.defaults.owner, None, place, limit, prefix)
+        for status in await find(database, any_thread.defaults.owner, None, place, limit, prefix)
     ]
 
 

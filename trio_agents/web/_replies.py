@@ -37,6 +37,8 @@ BUSY_SECONDS = 1.0
 """How long a post waits for a thread's run. Its page may have left, and the news be on its way."""
 STOPPING_SECONDS = 30.0
 """How long it waits for a run that is known to be stopping."""
+_MAX_QUEUED = 16
+"""How many of a thread's decisions may wait their turn."""
 _POLL_SECONDS = 0.05
 _SLOW_POLL_SECONDS = 0.25
 _FAREWELL_SECONDS = 1.0
@@ -85,6 +87,7 @@ class _Reply(AsgiResponse):
             if client.has_started:  # it has waited, or has diverged
                 await self._fail(reason)
             else:
+                self._is_following = False
                 await WholeResponse.of(getattr(error, "status", 409), reason)(scope, receive, send)
         except BaseException as error:
             # The front ends take a stream that just stops for a whole reply, so say that it is not.
@@ -95,7 +98,7 @@ class _Reply(AsgiResponse):
             raise
         finally:
             if self._is_following and (client.is_gone or not self._has_ended):
-                left = on_trio(_minutes.note_missed, self._thread.address, True, watched=None)
+                left = on_trio(_minutes.note_missed, self._thread.address, has_left=True)
                 with contextlib.suppress(Exception):
                     await shielded(_FAREWELL_SECONDS, left)
 
@@ -176,12 +179,10 @@ class Resumption(_Reply):
         standing = await on_trio(_minutes.standing_of, to)
         if self._reply_id and not await on_trio(is_newest, self._thread, standing, self._reply_id):
             return None
-        if standing.is_missed:
-            await on_trio(_minutes.note_missed, to, False)
         if standing.run_id is not None:
             with contextlib.suppress(Refused, Replaced, Outdated):
                 return await self._follow(standing.run_id)
-        elif not (standing.is_busy or standing.is_missed):
+        elif not (standing.is_busy or standing.is_missed or self._reply_id):
             return None
         self._is_following = True
         while standing.is_busy:  # a run that was not submitted has no log to follow
@@ -258,7 +259,10 @@ class ServedPost(_Post):
                     raise Refused(409, "No call is waiting for a decision in this conversation.")
                 run_id = standing.run_id
                 is_posted = run_id is not None and run_id.startswith(POSTED)
-                if not standing.is_busy or (run_id and self._post.verdicts):
+                if standing.is_missed and not standing.is_busy and not self._post.verdicts:
+                    await on_trio(_minutes.forget_missed, to, 0)  # another reply is to be the last
+                may_queue = run_id and self._post.verdicts and standing.queued < _MAX_QUEUED
+                if not standing.is_busy or may_queue:
                     return run_id if stamp.post == parts_of(run_id)[1] else None
                 if stamp.post is not None and stamp.post == parts_of(run_id)[1]:
                     return run_id
@@ -314,7 +318,7 @@ class OwningPost(_Post):
             # Or a lost connection could use the approval up, with its call not made.
             self._client.set_grace(CARRYING_OUT_SECONDS)
         stored.has_left = lambda: self._client.is_gone
-        with absorbing_the_ending(session), contextlib.ExitStack() as afterwards:
+        with absorbing_the_ending(session, key), contextlib.ExitStack() as afterwards:
             async with reader_of(session) as reader:
                 try:
                     await self._relay(reader)

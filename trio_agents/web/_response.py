@@ -94,7 +94,7 @@ def reader_of(session: Session[Any]) -> Reader:
 
 
 @contextlib.contextmanager
-def absorbing_the_ending(session: Session[Any]) -> Iterator[None]:
+def absorbing_the_ending(session: Session[Any], key: str | None = None) -> Iterator[None]:
     """Goes around a session's block, which raises an ending that came too late to be read."""
     try:
         yield
@@ -103,7 +103,8 @@ def absorbing_the_ending(session: Session[Any]) -> Iterator[None]:
             raise
     finally:
         if isinstance(session.ending, events.Failed):
-            _LOG.error("The run of %r failed", session.ending.agent, exc_info=session.ending.error)
+            whose = repr(session.ending.agent) if key is None else f"the thread {key}"
+            _LOG.error("The run of %s failed", whose, exc_info=session.ending.error)
 
 
 def _is_ending(error: Exception, last: Last | None) -> bool:

@@ -29,7 +29,7 @@ Chunks: TypeAlias = Iterator[Json]
 _ENDINGS = "completed", "paused", "ended"
 _PASSING = "stage_started", "stage_finished", "progress"
 _ADDING = "call_opened", "call_grew", "call_ready", "source"
-_CLOSING = "span_closed", "call_succeeded", "call_failed", "call_denied", "call_answered"
+CLOSING = "span_closed", "call_succeeded", "call_failed", "call_denied", "call_answered"
 
 
 @attrs.define
@@ -105,7 +105,7 @@ class Outline:
             self.asked[about.pending_id] = about
         elif name == "call_decided":
             about.pending_id, about.decision = None, fields[1]
-        elif name in _CLOSING:
+        elif name in CLOSING:
             self.spans.pop(id, None)
             self.calls.pop(id, None)
         return about

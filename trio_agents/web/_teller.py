@@ -9,6 +9,7 @@ from typing import Any
 from trio_agents import aio
 from trio_agents._convert.jsonable import jsonable
 from trio_agents._format import events
+from trio_agents._format.parts import StatePart
 from trio_agents._format.snapshot import Snapshot, contents_of
 from trio_agents._values.approvals import PendingCall, question_id
 from trio_agents._values.callbacks import call as call_back
@@ -28,7 +29,7 @@ from trio_agents.aio._crossing import CALLER
 from trio_agents.store import Stopped
 from trio_agents.store._chat_run import Outdated
 from trio_agents.store._minutes import Exchange
-from trio_agents.web._encoder import RUN_CUT, RUN_FAILED, RUN_STOPPED, Encoder
+from trio_agents.web._encoder import RUN_CUT, RUN_FAILED, RUN_STOPPED, Encoder, what_stands
 from trio_agents.web._page_tool import checked_answer, is_the_pages
 from trio_agents.web._posts import Refused, Verdict, new_id
 from trio_agents.web._screen import WORD, PageScreen, View, first_cause, redact
@@ -116,7 +117,11 @@ class PageTeller:
         self._answer_before = encoder.outline.last_text
         waiting = {call.id for call in resumed.pending} if resumed else set()
         verdicts = _by_pending_id(post, encoder.outline)
-        return encoder.take(encoder.recover()) + encoder.take(self._settle(waiting, verdicts))
+        recovered = encoder.take(encoder.recover(_replies_in(resumed) if resumed else ()))
+        return recovered + encoder.take(self._settle(waiting, verdicts))
+
+    def carry_over(self, steps: list[Step]) -> list[Step]:
+        return self._encoder.take(what_stands(steps))
 
     def _settle(self, waiting: set[str], verdicts: Mapping[str, Verdict]) -> Steps:
         """Say what has become of the calls that wait no more. For a question, no event will."""
@@ -199,6 +204,13 @@ def ending_for(error: Exception, message: object = None) -> tuple[str, str, obje
 def closing(encoder: Encoder, is_stopped: bool) -> list[Step]:
     ending = ("stopped", RUN_STOPPED) if is_stopped else ("cut", RUN_CUT)
     return encoder.take(encoder.end(*ending))
+
+
+def _replies_in(snapshot: Snapshot) -> list[AssistantMessage]:
+    """Those that its agents have, and have yet to ask past."""
+    states = [part.state for part in contents_of(snapshot).all(StatePart)]
+    last = [each for state in states for each in (state.reply, *state.continuation.messages[-1:])]
+    return [message for message in last if isinstance(message, AssistantMessage)]
 
 
 def _by_pending_id(post: Any, outline: Outline) -> dict[str, Verdict]:
