@@ -79,7 +79,8 @@ class ChatUser(StoreUser):
 
     async def say(self, task):
         edited = list(self._ids)[-self.random.choice([1, 1, 2]) :]
-        is_edit = bool(edited and edited[0].began) and self.mishaps.is_due("edit")
+        is_edit = edited and edited[0].began and not task.is_rude
+        is_edit = bool(is_edit) and self.mishaps.is_due("edit")
         id = self._ids[edited[0]] if is_edit else f"message {task.name}"
         if is_edit:
             self.mishaps.happen(self.name, "edit", f"of {edited[0].name}")
@@ -94,7 +95,8 @@ class ChatUser(StoreUser):
             if earlier.owner == self.name and earlier is not task and is_later:
                 self._ids.pop(earlier, None)
                 earlier.is_edited_away = True
-        self._ids[task] = id
+        if not task.is_rude:
+            self._ids[task] = id
 
     async def go_on(self, task):
         is_cut_off = self.outcome in ("cut", "crashed")
@@ -120,7 +122,7 @@ class ChatUser(StoreUser):
             await super().decide(task)
 
     def _may_regenerate(self, task):
-        is_last = task.began and self.outcome != "overtaken"
+        is_last = task.began and not task.is_rude and self.outcome != "overtaken"
         return is_last and self.mishaps.strikes(self.name, "regeneration")
 
     async def _regenerate(self, task):

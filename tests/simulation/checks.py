@@ -56,7 +56,8 @@ def nothing_is_done_twice(scenario):
             keys_of_step[effect.task, effect.name, effect.kind].add(effect.key)
     times = flows.times(scenario.design)
     for (task, name, kind), keys in keys_of_step.items():
-        is_excused = kind == "function" and task.is_regenerated
+        # A blocked input leaves nothing behind, so a copy of its post starts afresh.
+        is_excused = kind == "function" and (task.is_regenerated or task.is_rude)
         most = times[name.partition(".")[0]]
         world.expect(
             len(keys) <= most or is_excused, f"{task.name} {name} ran under {len(keys)} keys"

@@ -60,6 +60,8 @@ class User:
         for _ in range(_MOST_ATTEMPTS):
             if self.outcome in ("completed", "overtaken"):
                 return
+            if task.is_rude and self.may_move_on:  # if it was blocked, there is nothing to resume
+                return
             if self.outcome == "paused" and (is_patient or self.random.random() < 0.85):
                 await self.decide(task)
             failures += self.outcome == "failed"
