@@ -99,11 +99,9 @@ SERVED = [
     for each in (AiSdk(), AgUi())
 ]
 outside_serve = pytest.mark.parametrize("site", PLAIN, indirect=True)
-seldom_ag_ui = pytest.mark.parametrize(
-    "site",
-    [PLAIN[0], pytest.param((AgUi(), False), id="ag-ui", marks=pytest.mark.slow)],
-    indirect=True,
-)
+_SELDOM = [PLAIN[0], pytest.param((AgUi(), False), id="ag-ui", marks=pytest.mark.slow)]
+seldom_ag_ui = pytest.mark.parametrize("site", _SELDOM, indirect=True)
+seldom_ag_ui_or_served = pytest.mark.parametrize("site", [*_SELDOM, *SERVED], indirect=True)
 
 
 class Site:

@@ -9,7 +9,7 @@ import trio
 
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
-from tests.web.site import AiSdk, Site, heard, said, seldom_ag_ui, texts
+from tests.web.site import AiSdk, Site, heard, said, seldom_ag_ui, seldom_ag_ui_or_served, texts
 from trio_agents import (
     Agent,
     Budget,
@@ -96,6 +96,7 @@ async def test_a_regenerated_reply_begins_with_the_calls_that_it_keeps(site):
         assert (str(await history(site)).count("pay'"), site.paid) == (1, [5])
 
 
+@seldom_ag_ui_or_served
 async def test_history_has_only_what_the_view_passed_whoever_ran_it(site):
     def view(event):
         return None if isinstance(event, Token) and "SECRET" in event.text else redact(event)
@@ -108,6 +109,7 @@ async def test_history_has_only_what_the_view_passed_whoever_ran_it(site):
     assert "SECRET" not in shown
 
 
+@seldom_ag_ui_or_served
 async def test_history_has_a_message_as_its_guard_passed_it(site):
     async def check(text):
         await trio.sleep(0.01)
@@ -133,6 +135,7 @@ async def test_regenerating_a_message_as_its_guard_passed_it_runs_no_tool_again(
     assert texts(await history(site)) == ["Card ****", "Two"]
 
 
+@seldom_ag_ui_or_served
 async def test_a_question_that_comes_before_the_guard_is_in_the_history(site):
     @stage
     async def confirm(text: str, ctx: Context) -> str:
@@ -173,6 +176,7 @@ async def test_a_message_that_no_guard_has_passed_is_not_in_the_history(site):
         (Refusal("SECRET"), b"declined"),
     ],
 )
+@seldom_ag_ui_or_served
 async def test_a_message_that_the_model_refuses_is_left_out_from_then_on(site, error, reason):
     bot, p = site.serve(agent("a", "One", error, "Two")), site.protocol
     await site.say("Hi")
@@ -205,12 +209,17 @@ async def test_a_refusal_before_the_conversation_takes_nothing_out_of_it(site):
 
 @seldom_ag_ui
 async def test_a_user_is_told_that_their_quota_is_used_up(site):
+    error = RuntimeError()
+    error.quota = "SECRET"  # another library's
+    site.serve(agent("a", error))
+    assert b"The run failed." in (await site.say("Boom")).body
     site.serve(agent("a", "One"), middleware=[site.store.quota(Budget(requests=1), per="month")])
     await site.say("Hi")
     await site.say("More")
     assert "allowance for this month" in str(await history(site))
 
 
+@seldom_ag_ui_or_served
 async def test_an_approval_outlasts_a_change_to_the_flow_that_lists_the_earlier_one(site):
     clerk = site.serve_clerk(approvals=True)
     approval = site.protocol.answer(await site.say("Pay"))
@@ -222,6 +231,7 @@ async def test_an_approval_outlasts_a_change_to_the_flow_that_lists_the_earlier_
 
 
 @pytest.mark.parametrize("then", ["message", "approval", "regeneration"])
+@seldom_ag_ui_or_served
 async def test_a_thread_outlasts_a_change_of_provider(site, then):
     clerk = site.serve_clerk(approvals=True)
     approval = site.protocol.answer(await site.say("Pay"))

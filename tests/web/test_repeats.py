@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
-from tests.web.site import AiSdk, Site, heard, outside_serve, said
+from tests.web.site import AiSdk, Site, heard, outside_serve, said, seldom_ag_ui_or_served
 from trio_agents import Agent, Budget, ProviderError, ToolCall, stage, team, tool
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.store import Store
@@ -68,6 +68,7 @@ async def test_a_copy_gets_the_same_reply_and_changes_nothing_however_late(site)
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@seldom_ag_ui_or_served
 def test_a_copy_that_comes_during_the_reply_waits_for_it(site, monkeypatch, loop):
     async def on_first(body):
         if b"refund" in body and not copy.messages:
@@ -89,6 +90,7 @@ def test_a_copy_that_comes_during_the_reply_waits_for_it(site, monkeypatch, loop
 
 @pytest.mark.parametrize("again", [Desk.say, Desk.regenerate])
 @pytest.mark.parametrize("end", ["outage", "stop", "crash"])
+@seldom_ag_ui_or_served
 async def test_a_reply_that_was_cut_short_goes_on_after_its_tools(site, tmp_path, end, again):
     async def stop():
         browser.gone.set()
@@ -130,6 +132,7 @@ def calling(inner):
         calling,
     ],
 )
+@seldom_ag_ui_or_served
 async def test_regenerating_keeps_tool_results_and_asks_again(site, around):
     desk = Desk(site)
     site.serve(around(desk.agent), budget=Budget(requests=3))
@@ -142,6 +145,7 @@ async def test_regenerating_keeps_tool_results_and_asks_again(site, around):
     assert (said(await desk.say("Refund")), len(desk.refunds)) == ("Answer 5", 1)
 
 
+@seldom_ag_ui_or_served
 async def test_regenerating_does_not_run_an_earlier_agents_tools_again(site):
     desk = Desk(site)
     site.serve(desk.agent >> agent("writer", "Dear Ada", "Hello Ada"))
@@ -149,6 +153,7 @@ async def test_regenerating_does_not_run_an_earlier_agents_tools_again(site):
     assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Hello Ada", 1)
 
 
+@seldom_ag_ui_or_served
 async def test_regenerating_asks_again_for_an_answer_that_a_later_step_refused(site):
     desk = Desk(site)
     site.serve(desk.agent >> stage(lambda text: {"Answer 2": "Fine"}[text], name="check"))
@@ -156,6 +161,7 @@ async def test_regenerating_asks_again_for_an_answer_that_a_later_step_refused(s
     assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Fine", 1)
 
 
+@seldom_ag_ui_or_served
 async def test_regenerating_keeps_what_a_tool_that_failed_had_finished(site):
     charges, faults = [], [OSError()]
     charge = stage(lambda cents: charges.append(cents), name="charge")
@@ -234,6 +240,7 @@ async def test_a_copy_of_an_approval_gets_the_rest_of_the_reply(site):
     assert (await site.post(p.decision(id, approved=False))).status == 409
 
 
+@seldom_ag_ui_or_served
 async def test_a_flow_with_no_conversation_takes_a_new_message_after_a_failure(site):
     desk = Desk(site)
     site.serve(calling(desk.agent))
@@ -242,6 +249,7 @@ async def test_a_flow_with_no_conversation_takes_a_new_message_after_a_failure(s
     assert said(await desk.say("Two")) == "Answer 1"
 
 
+@seldom_ag_ui_or_served
 async def test_regenerating_keeps_tool_results_after_the_flow_has_changed(site):
     desk = Desk(site)
     await desk.say("Refund")

@@ -226,7 +226,7 @@ async def test_a_failure_is_logged_with_its_thread_and_a_refusal_is_not(
     async with chat.serve() if is_served else contextlib.nullcontext():
         await site.say("Hi")
         assert (await site.post(site.protocol.decision("x"))).status == 409
-    assert caplog.messages == ['The run of the thread ["chat", "ada", "t"] failed']
+    assert caplog.messages == ["""The run of 'a' under the key '["chat", "ada", "t"]' failed"""]
 
 
 async def test_only_so_many_decisions_wait_behind_a_reply(

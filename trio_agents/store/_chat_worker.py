@@ -36,7 +36,7 @@ CARRYING_OUT_SECONDS = 30
 _ANY_SHAPE = b"any"
 _PASS_SECONDS = 2
 """For how long a run that fits none of a worker's flows is left to the other workers."""
-_LOG = logging.getLogger("trio_agents.web")
+_LOG = logging.getLogger("trio_agents.store")
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -150,9 +150,9 @@ class _ServedChatRun(ServedRun, ChatRun):
     def report(self, error: Exception) -> None:
         is_refused = isinstance(error, Replaced) or hasattr(error, "status")
         if isinstance(error, Outdated):
-            _LOG.warning("The thread %s cannot go on. %s", self._key, error)
+            _LOG.warning("The run under the key %r was refused. %s", self._key, error)
         elif self.start is not None or not is_refused:
-            _LOG.error("The run of the thread %s failed", self._key, exc_info=error)
+            super().report(error)
 
     async def _ending(self, state: str) -> list[Step]:
         is_requeued = state == "interrupted" or (state == "paused" and self._is_draining)

@@ -103,8 +103,8 @@ def absorbing_the_ending(session: Session[Any], key: str | None = None) -> Itera
             raise
     finally:
         if isinstance(session.ending, events.Failed):
-            whose = repr(session.ending.agent) if key is None else f"the thread {key}"
-            _LOG.error("The run of %s failed", whose, exc_info=session.ending.error)
+            where, last = "" if key is None else f" under the key {key!r}", session.ending
+            _LOG.error("The run of %r%s failed", last.agent, where, exc_info=last.error)
 
 
 def _is_ending(error: Exception, last: Last | None) -> bool:

@@ -16,6 +16,7 @@ from trio_agents._values.callbacks import call as call_back
 from trio_agents._values.continuation import INTERRUPTED, NOT_RUN
 from trio_agents._values.errors import (
     Blocked,
+    BudgetExceeded,
     CompositionError,
     ContextOverflow,
     IncompleteResponse,
@@ -187,16 +188,17 @@ def ending_for(error: Exception, message: object = None) -> tuple[str, str, obje
     """The mark and the reason for a reply that has failed. ``message`` is the view's."""
     if isinstance(error, Stopped):
         return "stopped", RUN_STOPPED, None
-    if isinstance(first_cause(error), IncompleteResponse):
+    cause = first_cause(error)
+    if isinstance(cause, IncompleteResponse):
         return "cut", RUN_CUT, message
     reason = RUN_FAILED
     if (refusal := PageTeller.refusal(error)) is not None:
         reason = next(words for kind, words in _REASONS.items() if isinstance(refusal, kind))
-    elif isinstance(first_cause(error), Blocked):
+    elif isinstance(cause, Blocked):
         reason = str(message or reason)
     elif isinstance(error, Outdated):
         reason = OUTDATED
-    elif per := getattr(first_cause(error), "quota", None):
+    elif isinstance(cause, BudgetExceeded) and (per := getattr(cause, "quota", None)):
         reason = f"You have used up your allowance for this {per}. It renews {_RENEWS[per]}."
     return "failed", reason, message
 
