@@ -68,6 +68,9 @@ def find_cut(earlier: Messages, later: Messages) -> bytes | None:
             return None  # it is another attempt at a reply, or a hook's version of the input
         is_new = isinstance(later[-1], AssistantMessage)
         before, after = earlier, later[:-1] if is_new else later
+        # A message that was sent meanwhile takes the place of nothing.
+        while len(after) > fork + 1 and is_the_users(after[-1]) and after[-1] not in earlier:
+            after = after[:-1]
     return _row(before, after)
 
 

@@ -344,3 +344,17 @@ async def test_an_approved_call_that_was_kept_from_starting_runs_before_a_new_in
     assert not paid
     assert (await ticket.run("Hello")).output == "Hello"
     assert paid == [5]
+
+
+async def test_a_transcript_has_a_message_that_was_sent_between_the_rounds_of_a_loop(where):
+    @stage
+    async def check(text: str) -> str:
+        if text == "One":
+            session.send("Meanwhile")
+        return text
+
+    flow = (agent("a", "One", "Two") >> check).loop(until=lambda text: text == "Two")
+    ticket = Store(where).bind(flow, "key")
+    async with ticket.session("Go") as session:
+        await session.result()
+    assert [message.text for message in await ticket.transcript()].count("Meanwhile") == 1
