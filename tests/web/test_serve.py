@@ -74,9 +74,8 @@ async def test_a_reply_is_resumed_from_its_start_and_watching_keeps_it(
         await site.say("Hi", browser=leaving_at(b"w1"))
         chat = process(talker) if is_elsewhere else site.chat
         assert said(await watch(chat)) == WORDS
-        await trio.sleep(11)
-        assert texts(await chat.history("ada", "t")) == ["Hi", WORDS]
         assert (await watch(chat)).status == 204
+        assert texts(await chat.history("ada", "t")) == ["Hi", WORDS]
 
 
 async def test_a_reply_that_ends_between_history_and_watch_is_given_to_each_tab(
@@ -85,16 +84,22 @@ async def test_a_reply_that_ends_between_history_and_watch_is_given_to_each_tab(
     async with process(talker).serve():
         nursery.start_soon(site.say, "Hi")
         await trio.sleep(3)
-        assert WORDS not in texts(await site.chat.history("ada", "t"))
+        for _ in "AB":
+            assert WORDS not in texts(await site.chat.history("ada", "t"))
         await trio.sleep(5)
-        assert WORDS in texts(await site.chat.history("ada", "t"))  # another tab's
+        assert WORDS in texts(await site.chat.history("ada", "t"))  # a third tab's
         assert [said(await watch(site.chat)) for _ in "AB"] == [WORDS, WORDS]
-        start = (await site.say("More")).events[0]
         assert (await site.post(site.protocol.decision("x"))).status == 409
         assert (await watch(site.chat)).status == 204
-        assert (
-            said(await watch(site.chat, run_id=start.get("messageId") or start["runId"])) == WORDS
-        )
+
+
+@pytest.mark.parametrize("then", ["load", "post"])
+async def test_a_replay_is_not_owed_for_ever(site, process, autojump_clock, talker, then):
+    async with process(talker).serve():
+        await site.say("Hi", browser=leaving_at(b"w1"))
+        await trio.sleep(15)
+        await (site.say("More") if then == "post" else site.chat.history("ada", "t"))
+        assert (await watch(site.chat)).status == 204
 
 
 @pytest.mark.parametrize(("linger", "end"), [(1, "stopped"), (None, "idle")])

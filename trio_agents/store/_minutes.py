@@ -5,6 +5,9 @@
     A step is a list of JSON data, which only `web` understands.
 ``=i<digest>``
     The number of the turn whose message has this id.
+``=m<token>``
+    Some page has *missed* the end of the last reply, and is owed a replay. Tabs cannot be told
+    apart, so these are only counted.
 
 A turn that an earlier release stored has no minutes, so it is read from the conversation.
 """
@@ -21,6 +24,7 @@ import sqlalchemy as sa
 from trio_agents._format.snapshot import Snapshot
 from trio_agents._values.messages import Message
 from trio_agents.store._contents import KeyContents
+from trio_agents.store._lease import new_token
 from trio_agents.store._mail import Address
 from trio_agents.store._rows import reading
 from trio_agents.store._tables import KEYS, MINUTES, ROWS, RUNS, id_of, to_text
@@ -52,8 +56,7 @@ class Standing:
     is_held: bool = False
     is_watched: bool = False
     """Whether through the database. Only its holder knows of the watchers in its own process."""
-    is_missed: bool = False
-    """Whether some page may lack the end of the last reply."""
+    missed: int = 0
     queued: int = 0
     run_id: str | None = None
     """Of the submitted run that is being served, or is next."""
@@ -63,6 +66,8 @@ class Standing:
         return self.is_held or self.run_id is not None
 
 
+_MAX_MISSED = 16
+_MISSED = f"{ROWS.name} WHERE key_id = :shelf AND name BETWEEN '{MINUTES}m' AND '{MINUTES}n'"
 WATCHED_SECONDS = 2
 """For how long a watcher that has said that it is there is taken to be."""
 
@@ -76,44 +81,61 @@ def index_name(id: str) -> str:
 
 
 async def standing_of(to: Address) -> Standing:
-    query = f"""SELECT state, expires > NOW, watched > NOW - {WATCHED_SECONDS}, missed,
+    query = f"""SELECT state, expires > NOW, watched > NOW - {WATCHED_SECONDS},
+            (SELECT count(*) FROM {_MISSED}),
             (SELECT count(*) FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'),
             (SELECT text FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
                 ORDER BY number LIMIT 1)
         FROM {KEYS.name} WHERE id = :id"""
-    found = await to.database.transact(lambda c: to.ask(c, query), atomic=False)
-    for state, *flags, queued, run_id in found:
-        is_held, is_watched, is_missed = map(bool, flags)
+    found = await to.database.transact(lambda c: to.ask(c, query, shelf=_shelf(to)), atomic=False)
+    for state, is_held, is_watched, missed, queued, run_id in found:
         run_id = run_id and to_text(bytes(run_id))
-        return Standing(state, is_held, is_watched, is_missed, queued, run_id)
+        return Standing(state, bool(is_held), bool(is_watched), missed, queued, run_id)
     return Standing()
 
 
-async def note_missed(to: Address, has_left: bool = False) -> None:
-    """If that page ``has_left`` just now, its word that it is watching runs out now too."""
-    watched = f"NOW - {WATCHED_SECONDS}" if has_left else "watched"
-    update = f"UPDATE {KEYS.name} SET missed = true, watched = {watched} WHERE id = :id"
-    await to.database.transact(lambda connection: to.ask(connection, update))
+def _shelf(to: Address) -> bytes:
+    return to.id + MINUTES.encode()
+
+
+async def _change(to: Address, statement: str, **given: object) -> None:
+    await to.database.transact(lambda c: to.ask(c, statement, shelf=_shelf(to), **given))
+
+
+async def note_missed(to: Address) -> None:
+    insert = f"""INSERT INTO {ROWS.name} (key_id, name, data) SELECT :shelf, :name, :data
+        FROM {KEYS.name} WHERE id = :id AND (SELECT count(*) FROM {_MISSED}) < {_MAX_MISSED}
+        ON CONFLICT DO NOTHING"""
+    await _change(to, insert, name=f"{MINUTES}m{new_token()}", data=b"{}")
+
+
+async def note_left(to: Address) -> None:
+    """A page has gone in mid-reply. Its word that it is watching runs out now."""
+    await _change(to, f"UPDATE {KEYS.name} SET watched = NOW - {WATCHED_SECONDS} WHERE id = :id")
+    await note_missed(to)
+
+
+async def note_replay(to: Address) -> None:
+    await _change(to, f"DELETE FROM {_MISSED} AND name = (SELECT min(name) FROM {_MISSED})")
 
 
 async def forget_missed(to: Address, seconds: int) -> None:
     """Unless the last reply has ended within so many ``seconds``."""
-    update = f"""UPDATE {KEYS.name} SET missed = false
-        WHERE id = :id AND updated <= (NOW - {seconds}) * 1e6 + 1"""
-    await to.database.transact(lambda connection: to.ask(connection, update))
+    ended = f"(SELECT updated FROM {KEYS.name} WHERE id = :id)"
+    await _change(to, f"DELETE FROM {_MISSED} AND {ended} <= (NOW - {seconds}) * 1e6 + 1")
 
 
 async def knock(to: Address, is_on: bool) -> None:
     """Ask the key's holder to stop if nobody watches it, or take that back."""
     update = f"""UPDATE {KEYS.name} SET stop = CASE WHEN :is_on THEN '?' || holder END
         WHERE id = :id AND coalesce(stop <> holder, true)"""
-    await to.database.transact(lambda connection: to.ask(connection, update, is_on=is_on))
+    await _change(to, update, is_on=is_on)
     to.ring()
 
 
 def _between(to: Address, first: int, last: int) -> sa.ColumnElement[bool]:
     names = ROWS.c.name.between(row_name(first), row_name(last, END))
-    return (ROWS.c.key_id == to.id + MINUTES.encode()) & names
+    return (ROWS.c.key_id == _shelf(to)) & names
 
 
 async def rows_from(to: Address, first: int) -> dict[str, bytes]:

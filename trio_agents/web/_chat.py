@@ -161,9 +161,9 @@ class Chat:
     def watch(self, user: Id, id: Id, *, run_id: str | None = None) -> Any:
         """The response for a page that resumes: the reply under way, from its start, or else a 204.
 
-        A reply that has ended is given too, if some page may lack its end.
+        A reply that has ended is given once more for each page that is known to lack its end.
 
-        :param run_id: As for `stop`. That reply is given if it is the newest, ended or not.
+        :param run_id: As for `stop`. Any other reply then gives a 204.
         """
         from trio_agents.web._replies import Resumption
 

@@ -22,7 +22,7 @@ from trio_agents.web._teller import PageTeller, closing
 
 PAGE = 50
 _LOAD_SECONDS = 10
-"""How long a page may take between `Chat.history` and `Chat.watch`."""
+"""How long another tab may take between `Chat.history` and `Chat.watch`."""
 _CURSOR = re.compile(r"at-([0-9]{1,17})-(.*)", re.DOTALL)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
@@ -33,9 +33,8 @@ async def read_turns(
 ) -> list[Exchange]:
     """Each has its steps to their end, unless it is under way.
 
-    If it ``notes`` that the page is given half a reply, or a call for it to run, `Chat.watch` gives
-    the whole, even if that has ended by then. Tabs cannot be told apart, and a replay does no harm.
-    So that goes on until a page loads the whole, well after any other would have come to watch.
+    If it ``notes`` that the page is given half a reply, or a call for it to run, its `Chat.watch`
+    gives the whole, even if that has ended by then.
     """
     to = thread.address
     # Both before and after, as a run may end or begin meanwhile.
@@ -65,8 +64,10 @@ async def read_turns(
         ):
             turns = list(itertools.takewhile(lambda turn: turn.id != id, turns))
             turns.append(Exchange(id, PageTeller.question(input)))
-    if notes and before is None and is_missed != now.is_missed:
-        await (_minutes.note_missed(to) if is_missed else _minutes.forget_missed(to, _LOAD_SECONDS))
+    if notes and before is None and is_missed:
+        await _minutes.note_missed(to)
+    elif notes and before is None and now.missed:
+        await _minutes.forget_missed(to, _LOAD_SECONDS)
     return [turn for turn in turns if turn.question]
 
 

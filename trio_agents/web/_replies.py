@@ -98,7 +98,7 @@ class _Reply(AsgiResponse):
             raise
         finally:
             if self._is_following and (client.is_gone or not self._has_ended):
-                left = on_trio(_minutes.note_missed, self._thread.address, has_left=True)
+                left = on_trio(_minutes.note_left, self._thread.address)
                 with contextlib.suppress(Exception):
                     await shielded(_FAREWELL_SECONDS, left)
 
@@ -179,10 +179,12 @@ class Resumption(_Reply):
         standing = await on_trio(_minutes.standing_of, to)
         if self._reply_id and not await on_trio(is_newest, self._thread, standing, self._reply_id):
             return None
+        if standing.missed:
+            await on_trio(_minutes.note_replay, to)
         if standing.run_id is not None:
             with contextlib.suppress(Refused, Replaced, Outdated):
                 return await self._follow(standing.run_id)
-        elif not (standing.is_busy or standing.is_missed or self._reply_id):
+        elif not (standing.is_busy or standing.missed):
             return None
         self._is_following = True
         while standing.is_busy:  # a run that was not submitted has no log to follow
@@ -259,7 +261,7 @@ class ServedPost(_Post):
                     raise Refused(409, "No call is waiting for a decision in this conversation.")
                 run_id = standing.run_id
                 is_posted = run_id is not None and run_id.startswith(POSTED)
-                if standing.is_missed and not standing.is_busy and not self._post.verdicts:
+                if standing.missed and not standing.is_busy and not self._post.verdicts:
                     await on_trio(_minutes.forget_missed, to, 0)  # another reply is to be the last
                 may_queue = run_id and self._post.verdicts and standing.queued < _MAX_QUEUED
                 if not standing.is_busy or may_queue:
