@@ -200,7 +200,8 @@ async def closed(request):
 
 
 def test_a_refund_by_keyboard_alone_and_across_reloads(start, visit, look):
-    desk = start(TO_BILLING, CHOOSE, refund("kettle"), chat_text("It is on its way."))
+    answers = chat_text("It is on its way."), chat_text("It is paid.")
+    desk = start(TO_BILLING, CHOOSE, refund("kettle"), *answers)
     page = visit(desk.url)
     expect(button(page, "Send")).to_be_enabled()
     look(page, "empty")
@@ -222,6 +223,8 @@ def test_a_refund_by_keyboard_alone_and_across_reloads(start, visit, look):
     expect_for_good(page, *opening, *paid)
     look(page, "refunded")
     assert "kettle" in desk.heard(2)[-1]
+    press(page, "Regenerate")
+    expect_for_good(page, *opening, *paid[:-1], "It is paid.")
 
 
 def test_a_reply_carries_on_through_a_reload_and_a_lost_connection(start, visit, look):
@@ -312,18 +315,18 @@ def test_a_message_whose_answer_was_lost_is_found_again(start, visit):
 
 
 def test_older_chats_and_messages_are_a_press_away(start, visit):
-    desk = start(*[chat_text("Yes.")] * 77)
+    desk = start(*[chat_text("Yes.")] * 32)
     with httpx2.Client(base_url=desk.url, verify=False, timeout=30) as client:
-        for number, thread in enumerate([*map(str, range(50)), *["long"] * 26]):
+        for number, thread in enumerate([*map(str, range(20)), *["long"] * 11]):
             said = {"id": str(number), "role": "user", "parts": [{"type": "text", "text": "So?"}]}
             client.post("/api/chat", json={"id": thread, "messages": [said]})
     page = visit(f"{desk.url}/#long")
     button(page, "Show earlier messages").click()
     button(page, "Show older chats").click()
-    expect(page.get_by_role("article")).to_have_count(52)
+    expect(page.get_by_role("article")).to_have_count(22)
     say(page, "And?")
-    expect_log(page, *["So?", "Yes."] * 26, "And?", "Yes.")
-    expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(51)
+    expect_log(page, *["So?", "Yes."] * 11, "And?", "Yes.")
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(21)
     expect(button(page, "Show")).to_have_count(0)
 
 
@@ -354,6 +357,8 @@ def test_tabs_and_browsers_share_threads_and_keep_nothing(start, visit):
     page = visit(desk.url)
     say(page, "First")
     expect_log(page, "First", "One.")
+    asked = []
+    page.context.on("request", lambda request: asked.append(request.url))
     tab = page.context.new_page()
     tab.goto(page.url)
     say(tab, "Second")
@@ -370,6 +375,7 @@ def test_tabs_and_browsers_share_threads_and_keep_nothing(start, visit):
     expect(other.get_by_role("navigation").get_by_role("link")).to_have_text(["Third", "First"])
     other.get_by_role("link", name="First").click()
     expect_log(other, "First", "One.", "Second", "Two.")
+    assert sum(url.endswith("/stream") for url in asked) <= 5  # neither keeps waking the other
 
 
 def test_what_went_wrong_is_marked_and_the_quota_is_explained(start, visit, look):

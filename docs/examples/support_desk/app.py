@@ -9,6 +9,8 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from trio_agents import Budget, web
 
+PAGE_SIZE = 20
+
 
 async def signed_in() -> str:
     return "guest"  # put your own check of a cookie or a token here
@@ -29,11 +31,11 @@ def make_app(desk, shop, store, requests_a_month):
 
     @app.get("/api/chat")
     async def threads(user: User, before: str | None = None):
-        return await chat.threads(user, before=before)
+        return await chat.threads(user, before=before, limit=PAGE_SIZE)
 
     @app.get("/api/chat/{id}")
     async def history(id: str, user: User, before: str | None = None):
-        return await chat.history(user, id, before=before)
+        return await chat.history(user, id, before=before, limit=PAGE_SIZE)
 
     @app.get("/api/chat/{id}/stream")
     async def watch(id: str, user: User):

@@ -1,6 +1,6 @@
 // Requests to our server, and plain words for how they fail.
 
-export const PAGE_SIZE = 50; // of `chat.threads` and `chat.history`
+export const PAGE_SIZE = 20; // as in app.py
 export const RETRY_MS = 2000;
 
 export class Unreachable extends Error {

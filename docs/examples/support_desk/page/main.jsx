@@ -26,7 +26,7 @@ function useSidebar() {
       const threads = [];
       let hasMore = true;
       for (let page = 0; page < pages.current && hasMore; page++) {
-        const found = await get("/api/chat", threads.at(-1)?.id);
+        const found = await get("/api/chat", threads.at(-1)?.cursor);
         threads.push(...found);
         hasMore = found.length === PAGE_SIZE;
       }

@@ -24,8 +24,7 @@ export function markOf(message) {
   return isExplained ? reason : MARKS[ending];
 }
 
-export const isChoice = (part) =>
-  part.type === "tool-choose_order" && part.state === "input-available";
+const isChoice = (part) => part.type === "tool-choose_order" && part.state === "input-available";
 export const isQuestion = (part) => isChoice(part) || part.state === "approval-requested";
 
 /** What a call asks, or what came of it. The amount is the shop's, and not the model's. */

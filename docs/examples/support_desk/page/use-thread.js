@@ -4,7 +4,7 @@ import { useChat } from "@ai-sdk/react";
 import { DefaultChatTransport } from "ai";
 import { useEffect, useEffectEvent, useRef, useState } from "react";
 import { get, PAGE_SIZE, request, RETRY_MS } from "./api.js";
-import { isChoice } from "./messages.jsx";
+import { isQuestion } from "./messages.jsx";
 
 const otherTabs = new BroadcastChannel("threads");
 
@@ -31,7 +31,6 @@ export function useThread(id, onChange) {
       async fetch(url, options) {
         const response = await request(url, options);
         if (options.method === "POST") taken();
-        else if (response.status === 204) load(); // a reply may have ended since the last load
         return response;
       },
     }),
@@ -45,9 +44,7 @@ export function useThread(id, onChange) {
       if (isAbort) return;
       const hasEnded = Boolean(finishReason || message.metadata?.ending);
       setOffline(!hasEnded);
-      if (!hasEnded) return;
-      otherTabs.postMessage(id);
-      load();
+      if (hasEnded) load();
     },
   });
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
@@ -78,17 +75,17 @@ export function useThread(id, onChange) {
     }
   }
 
-  const catchUp = useEffectEvent(async () => {
+  const catchUp = useEffectEvent(async ({ isFocusing } = {}) => {
     const newest = isBusy ? null : await load();
-    // A reply that waits for a choice would be sent again, and its buttons go from under a click.
-    const isWaiting = newest?.at(-1)?.parts.some(isChoice);
-    if (newest && isLoaded && !isWaiting) chat.resumeStream();
+    // The reply may be sent again, which would take its buttons from under the focusing click.
+    const mustKeepStill = isFocusing && newest?.at(-1)?.parts.some(isQuestion);
+    if (newest && isLoaded && !mustKeepStill) chat.resumeStream();
   });
 
   useEffect(() => {
     const listening = new AbortController();
     const options = { signal: listening.signal };
-    addEventListener("focus", () => catchUp(), options);
+    addEventListener("focus", () => catchUp({ isFocusing: true }), options);
     otherTabs.addEventListener("message", () => catchUp(), options);
     catchUp();
     return () => listening.abort();
