@@ -18,7 +18,6 @@ from tests.simulation.world import ANNOUNCED, RUDE, Note, subject_of
 from trio_agents import (
     Completed,
     Continuation,
-    ContinuationError,
     Failed,
     Paused,
     RequestStarted,
@@ -235,6 +234,7 @@ class SessionUser(User):
         if process.is_alive:
             self._usage[task] = session.usage
             self._after = session.continuation or self._before
+            self.world.expect(through_json(self._after) == self._after, "JSON changed a history")
             if outcome == "paused":
                 self._snapshot = session.ending.snapshot
         return outcome
@@ -290,10 +290,8 @@ class StoreUser(User):
     async def _has_answered(self, bound, task):
         """A ``catch`` may have ended the run before any effect, and a crash have hidden that."""
         status = self.outcome not in (None, "completed") and await bound.status()
-        if not status or status.state != "idle":
-            return False
-        with contextlib.suppress(ContinuationError):  # its only input was blocked
-            return (await bound.run()).output.startswith(f"{task.name}:")
+        is_idle = status and status.state == "idle"
+        return is_idle and (await bound.run()).output.startswith(f"{task.name}:")
 
     def run_options(self, process):
         return self.scenario.options(process) | {"approver": self.scenario.approver}

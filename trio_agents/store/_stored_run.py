@@ -49,7 +49,7 @@ from trio_agents.store._log import write_events
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import CUTS, MARK, id_of
 from trio_agents.store._transcript import Messages, find_cut
-from trio_agents.store._writer import RunEnd
+from trio_agents.store._writer import UNUSED, RunEnd
 
 
 class StoredRun(Intake):
@@ -239,7 +239,7 @@ class StoredRun(Intake):
         # Marks were not read either. One too many only costs a look in the archive.
         writes = {name: before.get(name) for name in self._written if not name.startswith(MARK)}
         writes |= await self._last_writes(state)
-        left = "idle" if found.state in (None, "queued") else found.state
+        left = found.state or UNUSED
         summary = Summary(left, self.options.owner, None, run=found.run, end=self._end(state))
         await self._lease.release(writes, summary)
 

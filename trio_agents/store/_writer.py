@@ -27,6 +27,9 @@ from trio_agents.store._engine import LOCK_SECONDS
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import IS_QUEUED, KEYS, LOG_SECONDS, ROWS, RUNS, shelf_of
 
+UNUSED = "unused"
+"""To commit this state is to leave the key with none, as if no run had been stored under it."""
+
 _ROWS_AT_ONCE = 500
 _SENT = itertools.count(1)
 
@@ -167,13 +170,13 @@ _CAN_TAKE = """k.id = j.id AND (k.holder = j.token OR k.expires <= {now})
     AND (NOT j.only_to_resume OR k.state <> 'idle')"""
 _IS_EMPTY = "k.state IS NULL AND k.mail IS NULL"
 # Whoever stops a run marks it at once, in case its holder is dead. Only a result undoes that.
-_DESCRIBE = """usage = coalesce(j.usage, k.usage),
+_DESCRIBE = f"""usage = coalesce(j.usage, k.usage),
     state = CASE WHEN k.stop = j.token AND j.state <> 'idle' THEN 'stopped'
-        ELSE coalesce(j.state, k.state) END,
+        ELSE nullif(coalesce(j.state, k.state), '{UNUSED}') END,
     run = CASE WHEN j.state IS NULL THEN k.run ELSE j.run END,
     owner = coalesce(k.owner, j.owner), owner_id = coalesce(k.owner_id, j.owner_id),
     title = coalesce(k.title, j.title),
-    updated = CASE WHEN j.state IS NULL THEN k.updated ELSE CAST({now} * 1e6 AS bigint) END"""
+    updated = CASE WHEN j.state IS NULL THEN k.updated ELSE CAST({{now}} * 1e6 AS bigint) END"""
 # A commit may be repeated after its run has been queued again, which must stand.
 _END_RUNS = f"""UPDATE {RUNS.name} AS r
     SET state = CASE WHEN r.state = 'stopped' AND e.state <> 'idle' THEN r.state

@@ -272,6 +272,24 @@ async def test_a_blocked_input_ends_no_background_task_even_if_it_is_caught(wher
     assert {"Found it.", "Paid 5."} <= set(results_in((await ticket.run()).continuation.messages))
 
 
+@pytest.mark.parametrize("shape", ["an agent", "a function first"])
+async def test_a_key_whose_first_input_is_blocked_does_not_seem_to_have_a_result(where, shape):
+    (wrap, check), store = GUARDED[shape], Store(where)
+    flow, guards = wrap(parrot()), [Guard(input=check)]
+    chat, served = store.bind(flow, "key"), store.bind(flow, "served")
+    with pytest.raises(Blocked):
+        await chat.run("lottery", middleware=guards)
+    assert (await chat.status(), await store.keys()) == (None, [])
+    assert (await chat.run("Hi", middleware=guards)).output == "Hi"
+    async with store.serve(flow, middleware=guards):
+        await served.submit("lottery")
+        with pytest.raises(Blocked):
+            await served.result()
+        assert (await served.status()).state == "failed"
+        await served.submit("Hi")
+        assert (await served.result()).output == "Hi"
+
+
 async def test_a_blocked_edit_leaves_a_long_chat_as_it_was(where):
     desk = parrot().replace(middleware=[Guard(input=no_lottery), Compaction(60)])
     chat = Store(where).bind(stage(str.strip) >> desk, "key")
