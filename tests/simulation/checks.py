@@ -11,7 +11,7 @@ import trio
 
 from tests.simulation import flows
 from tests.simulation.machines import query
-from tests.simulation.models import faults_in, results_in
+from tests.simulation.models import INPUT_TOKENS, faults_in, results_in
 from tests.simulation.world import PASSWORD, RUDE, TRAIL, Broken
 from trio_agents import (
     BudgetExceeded,
@@ -130,8 +130,14 @@ def usage_is_what_was_counted(scenario, owner, usage):
     most = sum(effect.tokens for effect in requests)
     fault = f"{owner} has spent {usage.output_tokens} tokens, and not {least} to {most}"
     world.expect(least <= usage.output_tokens <= most, fault)
-    calls = [e for e in world.effects if e.kind == "tool" and e.task.owner == owner and _is_sure(e)]
-    world.expect(usage.tool_calls >= len(calls), f"{owner} has made more calls than were counted")
+    calls = [e for e in world.effects if e.kind == "tool" and e.task.owner == owner]
+    least = sum(map(_is_sure, calls)) if scenario.mishaps.happened & _DISASTERS else len(calls)
+    most = len(calls)
+    # A call that was denied counts as well.
+    if not flows.calls_are_effects(scenario.design) or not all(world.verdicts.values()):
+        least, most = sum(map(_is_sure, calls)), math.inf
+    fault = f"{owner} has made {usage.tool_calls} calls, and not {least} to {most}"
+    world.expect(least <= usage.tool_calls <= most, fault)
     by_model = sum(each.requests for each in usage.by_model.values())
     world.expect(by_model == usage.requests, f"{owner}'s models do not add up")
 
@@ -159,6 +165,15 @@ def budgets_hold(scenario):
     sure = [e for e in scenario.world.effects if _is_sure(e) and not e.task.is_regenerated]
     for (_, kind), count in Counter((effect.run, effect.kind) for effect in sure).items():
         scenario.world.expect(count <= (limits.get(kind) or count), f"a run made {count} {kind}s")
+    # Tokens are known too late to stop an agent's last request, but all before it left some room.
+    spent, latest = Counter(), Counter()
+    for effect in sure:
+        if effect.kind == "request":
+            invocation = effect.run, effect.key[0]
+            spent[effect.run] += latest[invocation]
+            latest[invocation] = INPUT_TOKENS + effect.tokens
+    most = max(spent.values(), default=0)
+    scenario.world.expect(most < (scenario.budget.tokens or math.inf), f"{most} tokens left room")
 
 
 def errors_have_causes(scenario):

@@ -182,6 +182,12 @@ def is_certain(part):
     return not any(each.shape.is_race for each in part.walk())
 
 
+def calls_are_effects(part):
+    """Whether each tool call is one effect. A helper's is not, nor is one that asks first."""
+    called = {name for each in part.walk() for turn in each.plan for name in turn}
+    return called <= _TOOLS.keys() - {"confirm"}
+
+
 def holds_conversation(part):
     if part.kind in ("sequence", "agent"):
         return part.kind == "agent" or any(map(holds_conversation, part.parts))

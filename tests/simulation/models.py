@@ -15,6 +15,7 @@ from trio_agents import Context, IncompleteResponse, ProviderError, Reply, ToolC
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, UserMessage
 from trio_agents.models import CallDelta, ReasoningDelta, TextDelta
 
+INPUT_TOKENS = 1
 INVALID = "Gibberish"
 _HELPER = re.compile(r"as the task (\S+)\. ")
 
@@ -59,7 +60,7 @@ class Model:
                 if delta is deltas[1] and mishaps.strikes(self.name, "cut stream"):
                     raise IncompleteResponse("The stream was cut.", retryable=True)
             effect.tokens = len(deltas)
-        usage = Usage(input_tokens=1, output_tokens=effect.tokens)
+        usage = Usage(input_tokens=INPUT_TOKENS, output_tokens=effect.tokens)
         return Reply(message, "tool_calls" if message.tool_calls else "end", usage)
 
     def _reply(self, task, since):

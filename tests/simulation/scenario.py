@@ -22,8 +22,6 @@ from tests.support.helpers import no_task_left
 from trio_agents import Budget, ProviderError
 from trio_agents.middleware import Blocked, Compaction, Guard
 from trio_agents.store import _database
-from trio_agents.store._turns import Replaced
-from trio_agents.web._posts import Refused
 
 WAYS = {
     "session": SessionUser,
@@ -61,7 +59,9 @@ class Scenario:
         self.compacts = dice.choice([None, None, None, None, "by dropping", "by a summary"])
         self.budget = None
         if dice.random() < 0.15:
-            self.budget = Budget(requests=dice.randint(1, 6), tool_calls=dice.randint(1, 6))
+            requests, calls = dice.randint(1, 6), dice.randint(1, 6)
+            counted = Budget(requests=requests, tool_calls=calls)
+            self.budget = dice.choice([counted, counted, Budget(tokens=requests + calls)])
         self.has_quota = self.has_store and dice.random() < 0.1
         self.reshapes = self.is_served and dice.random() < 0.3
         """Whether a deploy brings a flow of another shape."""
@@ -164,10 +164,8 @@ class Scenario:
         self._processes[self._processes.index(process)] = self._start_process()
 
     def _deploy(self, process):
-        # A chat's process refuses a post for a run that is newer than itself, so all go at once.
-        for old in list(self._processes) if self.reshapes and self.protocol else [process]:
-            old.is_leaving.set()
-            self._processes[self._processes.index(old)] = self._start_process()
+        process.is_leaving.set()
+        self._processes[self._processes.index(process)] = self._start_process()
 
     # The options of a run
 
@@ -242,8 +240,7 @@ def _hearing_the_log():
     class Handler(logging.Handler):
         def emit(self, record):
             error = record.exc_info and record.exc_info[1]
-            # A post that is refused has its 409, which its user looks at.
-            if error and not isinstance(error, Refused | Replaced):
+            if error:
                 machines.CURRENT.get().report(error)
 
     logger = logging.getLogger("trio_agents")
