@@ -234,3 +234,15 @@ async def test_a_database_that_is_down_is_a_503_with_no_details(
         store._database._use = unreachable
         reply = await ann.post("ListTasks")
     assert (reply.status_code, "cable" in reply.text, "cable" in caplog.text) == (503, False, True)
+
+
+@pytest.mark.parametrize("column", ["note", "outcome"])
+async def test_a_damaged_task_is_an_error_that_is_logged_and_harms_no_other(
+    server, autojump_clock, where, caplog, column
+):
+    async with server(echo) as ann:
+        task = await ann.send("Hi")
+        sql(where, f"UPDATE trio_agents_runs SET {column} = id")
+        assert await ann.state(task) == Code.INTERNAL_ERROR
+        assert answer(await ann.send("Again")) == "Again"
+    assert "damaged" in caplog.text

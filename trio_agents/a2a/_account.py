@@ -28,6 +28,7 @@ from trio_agents.store._log import read_events
 from trio_agents.store._mail import post_rulings, stop
 from trio_agents.store._nearby import nearby, wait_for_key
 from trio_agents.store._queue import Submission, enqueue
+from trio_agents.store._rows import reading
 from trio_agents.store._tables import KEYS, RUNS, id_of, to_text, write_value
 from trio_agents.store._watch import Watch
 
@@ -333,11 +334,13 @@ class Account:
         for row in self.service.ask(connection, query, party=self.party, id=id_of(id)):
             key, state = to_text(row.key), _STATES[row.state]
             ending = Ending()
-            if row.state == "passed":
-                ending.message = wire.say([Part("The conversation went on.")], row.text.hex())
-            elif row.outcome is not None and state in wire.SETTLED - {State.CANCELED}:
-                last: Any = read_events(row.outcome, {})[0]
-                ending = wire.read(json.loads(last.output), Ending)
+            with reading():
+                said = wire.read(json.loads(row.note), list[wire.Message]) if history else []
+                if row.state == "passed":
+                    ending.message = wire.say([Part("The conversation went on.")], row.text.hex())
+                elif row.outcome is not None and state in wire.SETTLED - {State.CANCELED}:
+                    last: Any = read_events(row.outcome, {})[0]
+                    ending = wire.read(json.loads(last.output), Ending)
             return Task(
                 id=to_text(row.text),
                 context=key.split("/", 3)[-1],
@@ -345,7 +348,7 @@ class Account:
                 attempt=row.attempts + (state is not State.WORKING),
                 state=state,
                 changed=row.changed,
-                history=wire.read(json.loads(row.note), list[wire.Message]) if history else [],
+                history=said,
                 message=ending.message,
                 answer=ending.answer,
             )

@@ -20,6 +20,7 @@ from trio_agents.a2a._parts import JSON_TYPE
 from trio_agents.a2a._tasks import LOG, Service
 from trio_agents.a2a._wire import Code, Rejected, State
 from trio_agents.store import DatabaseFault
+from trio_agents.store._rows import Damaged
 
 T = TypeVar("T")
 
@@ -52,6 +53,9 @@ class RpcRequest:
                 await self._perform(*self._parse(body))
         except Rejected as refusal:
             await self._refuse(refusal)
+        except Damaged as error:
+            LOG.error("%s", error)
+            await self._refuse(Rejected("The stored task is damaged.", Code.INTERNAL_ERROR))
         except ContinuationError:  # it was forgotten while we were at it
             await self._refuse(wire.no_task())
         except DatabaseFault as fault:
