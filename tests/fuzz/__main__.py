@@ -20,14 +20,14 @@ from pathlib import Path
 
 MODULES = {
     "stored": ["continuation", "history", "snapshot", "repairs", "exact"],
-    "rows": ["log", "cut", "minutes"],
+    "rows": ["log", "cut", "minutes", "letter"],
     "http": ["http"],
     "models": ["sse", "chat", "responses", "anthropic", "gemini", "errors"],
     "whole": ["whole"],
-    "web": ["post"],
+    "web": ["post", "page-result"],
     "texts": ["skill", "partial", "think", "sentences", "secrets", "pattern"],
-    "files": ["recording", "audit", "edit", "line-ends", "settings"],
-    "remote": ["batch", "uploads", "a2a-client", "a2a-server"],
+    "files": ["recording", "recorded-calls", "audit", "edit", "line-ends", "settings"],
+    "remote": ["batch", "uploads", "a2a-client", "a2a-server", "a2a-task"],
     "clis": ["claude", "codex", "pi", "acpx", "acp", "app-server", "tool-server"],
 }
 TARGETS = {name: module for module, names in MODULES.items() for name in names}

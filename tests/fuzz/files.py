@@ -10,6 +10,7 @@ import trio
 
 from tests.fuzz.oracle import as_lines, as_text, run
 from trio_agents import Agent, AgentError, ProviderError, ToolCall, ToolError
+from trio_agents._agent.live_calls import LiveCalls, decide, witnessed
 from trio_agents.coding._clis.needs import needs_of
 from trio_agents.coding._workspace.text import FileText
 from trio_agents.coding._worktrees.changes import _unquoted, _with_line_ends_of
@@ -49,16 +50,16 @@ async def converse(**options):
         await session.result()
 
 
-async def replay(path):
+async def replay(path, program):
     with recording(path, "replay"):
-        await converse()
+        await program()
 
 
-def recorded(data):
+def recorded(data, program=converse):
     """It is refused, or it replays, or the run says how it differs."""
     with file_with(data) as path:
         try:
-            run(replay, path)
+            run(replay, path, program)
         except AgentError:
             pass
         except AssertionError as error:
@@ -68,14 +69,29 @@ def recorded(data):
                 raise  # or else it is a recorded failure, which can be of any class
 
 
-def recordings():
+def recordings(program=converse):
     async def record(path):
         with recording(path, "record"):
-            await converse()
+            await program()
 
     with file_with(b"") as path:
         run(record, path)
         return [as_lines([json.loads(path.read_bytes())])]
+
+
+class Cli(ScriptedModel):
+    """It asks about a tool of its own, and calls ours, in the middle of a request."""
+
+    async def respond(self, request, emit):
+        own, ours = ToolCall("shell", {"command": "ls"}, "a"), ToolCall("add", {"n": 1}, "b")
+        await witnessed("asked", own, decide(own))
+        with LiveCalls(["add"]) as calls:
+            await witnessed("called", ours, calls.run(ours, trio.CancelScope()))
+        return await super().respond(request, emit)
+
+
+async def code():
+    await Agent("a", model=Cli("It is 2."), tools=[add]).run("Hi", approver=bool)
 
 
 def write_log(path):
@@ -147,6 +163,7 @@ def configured(data):
 
 TARGETS = {
     "recording": (recorded, recordings),
+    "recorded-calls": (functools.partial(recorded, program=code), lambda: recordings(code)),
     "audit": (audited, logs),
     "edit": (edited, lambda: CODE),
     "line-ends": (patched, lambda: [*CODE, rb'"caf\303\251\t\"x\""']),

@@ -10,6 +10,7 @@ from collections import deque
 from unittest import mock
 
 import httpx2
+import sqlalchemy as sa
 import trio
 
 from tests.a2a import helpers as remote
@@ -27,6 +28,7 @@ from trio_agents import Agent, AgentError, File, a2a
 from trio_agents._http import pool
 from trio_agents.middleware import open_batch, open_sources
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat
+from trio_agents.store._tables import RUNS
 
 URL = "http://agent.invalid"
 PDF = File.from_bytes(b"%PDF-1.4 a report", name="report.pdf")
@@ -219,7 +221,40 @@ def requests():
     yield as_lines([order, request("SubscribeToTask", id="$task")])
 
 
+async def reread(data):
+    """Store a paused task, replace its history and outcome with ``data``, and ask for it.
+
+    Gives what they were, and the answer.
+    """
+    store = remote.simulated()
+    async with a2a.serve(remote.clerk([]), url=URL, store=store) as app:
+        http = httpx2.AsyncClient(transport=httpx2.ASGITransport(app))
+
+        async def call(method, **params):
+            body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+            return (await http.post(URL, json=body, headers={"a2a-version": "1.0"})).json()
+
+        def replace(connection):
+            note, outcome = connection.execute(sa.select(RUNS.c.note, RUNS.c.outcome)).one()
+            if data is not None:
+                new_note, _, new_outcome = data.partition(b"\n")
+                connection.execute(RUNS.update().values(note=new_note, outcome=new_outcome))
+            return note + b"\n" + outcome
+
+        sent = await call("SendMessage", message=remote.message("Hi", PNG, role="ROLE_USER"))
+        stored = await store._database.transact(replace)
+        return stored, await call("GetTask", id=sent["result"]["task"]["id"])
+
+
+def stored_task(data):
+    """However it is damaged, its caller gets the task or one of the protocol's errors."""
+    with mock.patch.object(logging.Logger, "handle"):
+        _, answer = run(reread, data)
+    assert "error" in answer or answer["result"]["status"]["state"] == "TASK_STATE_INPUT_REQUIRED"
+
+
 TARGETS = {
+    "a2a-task": (stored_task, lambda: [run(reread, None)[0]]),
     "batch": (batch, lambda: [*openai_jobs(), *anthropic_jobs(), *gemini_jobs()]),
     "uploads": (sources, uploads),
     "a2a-client": (client(call_remote), remote_answers),

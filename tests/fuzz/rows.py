@@ -1,14 +1,24 @@
-"""Rows that a store reads back: a served run's log, a transcript's cuts, a chat's minutes."""
+"""Rows that a store reads back: a run's log and letters, a transcript's cuts, a chat's minutes."""
 
 import contextlib
 import json
 
-from tests.fuzz.oracle import as_lines, as_text, run
-from trio_agents import Agent, ContinuationError, Failed, ProviderError, ToolCall
+from tests.fuzz.oracle import as_lines, as_text, check_sendable, round_trip, run
+from trio_agents import (
+    Agent,
+    Continuation,
+    ContinuationError,
+    Failed,
+    File,
+    ProviderError,
+    ToolCall,
+)
 from trio_agents._stages.stage import node_of
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, ToolResult, UserMessage
 from trio_agents.store._log import read_events, write_events
+from trio_agents.store._mail import Letter
 from trio_agents.store._minutes import Exchange
+from trio_agents.store._tables import read_value, write_value
 from trio_agents.store._transcript import find_cut, read_page
 from trio_agents.testing import ScriptedModel
 from trio_agents.web._chat import _PROTOCOLS
@@ -99,7 +109,23 @@ def minutes():
     return [as_lines([steps]) for steps in (STEPS, STEPS[:9], STEPS[2:])]
 
 
+def delivered(data):
+    """It is damaged, or else a message that can be stored again, and sent to any model."""
+    try:
+        letter = read_value(data, Letter)
+    except ContinuationError:
+        return
+    assert type(letter.interrupt) is bool
+    check_sendable(round_trip(Continuation([letter.message])))
+
+
+def letters():
+    with_file = UserMessage(["See", File.from_bytes(b"%PDF-1.4 a report", name="report.pdf")])
+    return [write_value(Letter(UserMessage("Hi"))), write_value(Letter(with_file, True))]
+
+
 TARGETS = {
+    "letter": (delivered, letters),
     "minutes": (shown, minutes),
     "log": (logged, logs),
     "cut": (transcribed, lambda: [find_cut(EARLIER + LATEST, LATEST)]),
