@@ -104,7 +104,7 @@ def transcript_is_whole(scenario, owner, messages):
     if scenario.is_guarded:
         world.expect(PASSWORD not in repr(messages), f"{owner}'s transcript has the password")
     said = [message.text for message in messages if isinstance(message, UserMessage)]
-    said = [trail[1] if (trail := TRAIL.match(text)) else text for text in said]
+    said = list(_by_task(scenario, said))
     tasks = [task for task in world.tasks.values() if task.owner == owner]
     strangers = set(said) & world.tasks.keys() - {t.name for t in tasks if not t.is_edited_away}
     world.expect(not strangers, f"{owner}'s transcript has {sorted(strangers)}")
@@ -121,6 +121,19 @@ def transcript_is_whole(scenario, owner, messages):
     if scenario.has_store or not scenario.compacts:
         missing = [text for text in required if text not in said]
         world.expect(not missing, f"{owner}'s transcript lacks {missing}")
+
+
+def _by_task(scenario, texts):
+    """With each input as its task's name. That of a loop's later round is not the user's again."""
+    first = {}
+    for at, text in enumerate(texts):
+        trail = TRAIL.match(text)
+        if trail is None:
+            yield text
+        elif first.setdefault(trail[1], text) == text or not scenario.design.has("loop"):
+            yield trail[1]
+        else:
+            scenario.world.expect(text not in texts[:at], f"a transcript has {text!r} twice")
 
 
 def usage_is_what_was_counted(scenario, owner, usage):
