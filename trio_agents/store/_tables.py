@@ -56,7 +56,6 @@ KEYS = sa.Table(
     sa.Column("mail", sa.BigInteger),  # numbers all that is posted to it. See `_mail`
     sa.Column("stop", sa.Text),  # the holder that has been asked to stop
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
-    sa.Column("missed", sa.Boolean),  # whether a chat's page lacks the end of the last reply
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
     sa.Index("trio_agents_keys_by_state", "state", "updated", "id"),
     _index_if_set("keys_by_owner_id", "owner_id", "updated", "id"),
