@@ -23,6 +23,7 @@ def run(seeds, shows_history):
     """The reports on those that fail, and the seconds of CPU that they all took."""
     warnings.simplefilter("error")
     signal.signal(signal.SIGALRM, _give_up)  # a task that waits under a shield ignores any deadline
+    gc.collect()  # what is frozen is never freed
     gc.freeze()  # or each collection goes through all that has been imported
     reports, start = [], time.process_time()
     for seed in seeds:
