@@ -272,7 +272,9 @@ class StoreUser(User):
     async def _run(self, task, process):
         bound, input, options = self.bound(process), task.text, self.run_options(process)
         snapshot = await bound.snapshot()
-        if task.began and (snapshot is None or self.random.random() < 0.5):
+        # To a flow of another shape, the same input would be a new message.
+        is_reshaped = self.scenario.reshapes and "deploy" in self.mishaps.happened
+        if task.began and (snapshot is None or self.random.random() < 0.5 or is_reshaped):
             input = None  # or else it is a program that is simply started again
         elif snapshot is None and await self._has_answered(bound, task):
             return "completed"
