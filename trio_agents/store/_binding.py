@@ -126,4 +126,6 @@ class Binding:
 
     def _contents(self, found: Found) -> KeyContents:
         check_owner(found.owner, self.defaults.owner)
-        return KeyContents(found.rows, self.flow, found.state, found.run)
+        contents = KeyContents(found.rows, self.flow, found.state, found.run)
+        contents.earlier = () if self.teller is None else self.teller().earlier
+        return contents

@@ -142,6 +142,7 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
+        self._contents.earlier = teller.earlier
         copied = again = None
         if order.stamp is not None:
             copied = self._turns.repeated(order.turn, order.input, order.stamp)

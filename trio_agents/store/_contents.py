@@ -28,7 +28,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -116,6 +116,9 @@ _KINDS: dict[str, type] = {
 class KeyContents:
     """It reads what was found, and collects changes in ``rows``."""
 
+    earlier: Sequence[Runnable] = ()
+    """Former versions of the flow."""
+
     def __init__(
         self,
         rows: Mapping[str, bytes],
@@ -193,7 +196,12 @@ class KeyContents:
     def conversation(self) -> Continuation | None:
         left: Continuation | None = self._left or self.rows.get(_CONVERSATION)
         snapshot = None if left is not None else self.snapshot
-        return left if snapshot is None else conversation_in(snapshot, self._flow)
+        if snapshot is None:
+            return left
+        # A run that crashed has its turn only in its journal, which only its own flow can read.
+        shape = contents_of(snapshot).shape
+        fitting = [flow for flow in (self._flow, *self.earlier) if flow.shape == shape]
+        return conversation_in(snapshot, fitting[0] if fitting else self._flow)
 
     def messages_to_show(self) -> tuple[Message, ...]:
         """The conversation's, but a call that waits for a person is not said to be interrupted."""
