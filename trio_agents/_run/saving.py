@@ -84,6 +84,12 @@ class Checkpoints:
     async def save_pause(self) -> None:
         await self._append_shielded(self._at_pause)
 
+    async def show_overtaken(self, paused: Snapshot) -> None:
+        """If a cancellation has overtaken a pause, its snapshot reaches nobody in any other way."""
+        if self._on_checkpoint is not None and 0 < self._steps_shown < self._steps:
+            with trio.move_on_after(LAST_CHECKPOINT_SECONDS, shield=True):
+                await self._on_checkpoint(paused)
+
     async def save_last(self) -> None:
         """After a failure or a cancellation, save what finished since the last checkpoint."""
         with trio.CancelScope(shield=True):

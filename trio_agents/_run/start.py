@@ -325,6 +325,8 @@ async def _save_the_end(run: Run, error: BaseException) -> None:
     was_refused = isinstance(error, CompositionError) and not checkpoints.has_header
     if isinstance(run.ending, RunPaused):
         await checkpoints.save_pause()
+        if error is not run.ending:
+            await checkpoints.show_overtaken(run.ending.snapshot)
     elif run.ending is None and not was_refused:
         await checkpoints.save_last()
 
