@@ -330,3 +330,19 @@ async def test_an_approval_that_an_earlier_release_asked_for_keeps_its_ids(tmp_p
         ["Pay", "Paying", "Done"],
         [5],
     )
+
+
+@seldom_ag_ui_or_served
+async def test_a_regeneration_repeats_no_inner_tool_of_a_flow_that_is_listed_as_earlier(site):
+    async def pay() -> str:
+        paid.append(1)
+        return "Paid."
+
+    paid = []
+    inner = Agent("inner", model=ScriptedModel(ToolCall("pay"), "Ok", repeat=True), tools=[pay])
+    flow = inner >> Agent("outer", model=ScriptedModel("Done", repeat=True))
+    site.serve(flow)
+    await site.say("Pay")
+    site.serve(flow.timeout(120), earlier=[flow])
+    assert said(await site.post(site.protocol.regenerate("Pay"))) == "Done"
+    assert paid == [1]

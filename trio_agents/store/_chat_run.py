@@ -152,6 +152,11 @@ class ChatRun(StoredRun):
         snapshot = self._contents.snapshot if is_resumed else None
         if snapshot is not None and number == self._turns.last:
             self._choose_flow(snapshot)
+        elif teller.earlier and order.stamp is not None and not is_resumed:
+            # Only the flow that made a reply knows all that its tools have done.
+            same = self._turns.unedited(order.turn, order.input, order.stamp)
+            if same is not None and (kept := self._turns.snapshot_of(same)) is not None:
+                self._choose_flow(kept)
         if (is_resumed or again is not None) and number >= 0:
             await self._read_turn()
         if order.stamp is not None and not order.is_new and copied is None:

@@ -189,6 +189,13 @@ class Turns:
         self._undo = None
         return conversation
 
+    def snapshot_of(self, number: int) -> Snapshot | None:
+        """What a regeneration of that turn would go on from, with the flow that made it."""
+        kept = self._rows.get(_kept(number, "journal"))
+        if kept:
+            return Snapshot(document.disassemble(kept))
+        return self._contents.snapshot if number == self.last else None
+
     def reopen(self, number: int, stamp: Stamp) -> Snapshot | Continuation | None:
         """Drop that turn's answer, and all later turns. Return what to go on from.
 
@@ -196,10 +203,7 @@ class Turns:
         the conversation up to the turn's tool results. With no results either, it is ``None``, and
         nothing has changed.
         """
-        kept = self._rows.get(_kept(number, "journal"))
-        snapshot = kept and Snapshot(document.disassemble(kept))
-        if snapshot is None and number == self.last:
-            snapshot = self._contents.snapshot
+        snapshot = self.snapshot_of(number)
         start: Snapshot | Continuation | None
         if snapshot is not None and self._contents.fits(snapshot):
             start = _without_waiting_replies(snapshot)
