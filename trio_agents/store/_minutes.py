@@ -60,6 +60,8 @@ class Standing:
     queued: int = 0
     run_id: str | None = None
     """Of the submitted run that is being served, or is next."""
+    was_woken: bool = False
+    """Whether that was queued again by a decision or a ``submit``, and so is no page's to stop."""
 
     @property
     def is_busy(self) -> bool:
@@ -85,12 +87,14 @@ async def standing_of(to: Address) -> Standing:
             (SELECT count(*) FROM {_MISSED}),
             (SELECT count(*) FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'),
             (SELECT text FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
+                ORDER BY number LIMIT 1),
+            (SELECT woken IS NOT NULL FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
                 ORDER BY number LIMIT 1)
         FROM {KEYS.name} WHERE id = :id"""
     found = await to.database.transact(lambda c: to.ask(c, query, shelf=_shelf(to)), atomic=False)
-    for state, is_held, is_watched, missed, queued, run_id in found:
+    for state, is_held, is_watched, missed, queued, run_id, woken in found:
         run_id = run_id and to_text(bytes(run_id))
-        return Standing(state, bool(is_held), bool(is_watched), missed, queued, run_id)
+        return Standing(state, bool(is_held), bool(is_watched), missed, queued, run_id, bool(woken))
     return Standing()
 
 

@@ -271,7 +271,9 @@ class ServedPost(_Post):
                 patience = STOPPING_SECONDS if standing.state == "stopped" else BUSY_SECONDS + 1
                 if anyio.current_time() - start >= patience:
                     raise Refused(409, _BUSY)
-                if is_posted and not standing.is_held and not standing.is_watched:
+                if is_posted and not (
+                    standing.is_held or standing.is_watched or standing.was_woken
+                ):
                     await on_trio(_mail.stop, to, run_id)
                 elif is_posted and not has_knocked:
                     has_knocked = True
