@@ -144,8 +144,9 @@ export function useThread(id, onChange) {
   }
 
   async function showEarlier() {
-    const earlier = await get(url, chat.messages[0].id);
-    chat.setMessages((shown) => (shown[0] === chat.messages[0] ? [...earlier, ...shown] : shown));
+    const first = chat.messages[0].id;
+    const earlier = await get(url, first);
+    chat.setMessages((shown) => (shown[0]?.id === first ? [...earlier, ...shown] : shown));
     setHasEarlier(earlier.length >= PAGE_SIZE);
   }
 
