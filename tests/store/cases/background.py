@@ -278,6 +278,7 @@ async def test_what_cannot_work_is_refused_at_once(process, autojump_clock):
     assert await state_of(key) == "queued"
 
 
+@pytest.mark.slow
 async def test_a_queue_has_a_limit_and_old_outcomes_are_forgotten(
     process, autojump_clock, monkeypatch
 ):
@@ -322,6 +323,7 @@ async def test_a_deploy_repeats_nothing_however_the_block_is_left(process, autoj
     assert trio.current_time() - left < 2
 
 
+@pytest.mark.slow
 async def test_a_step_that_outlasts_the_drain_is_cancelled_and_runs_again_with_its_key(
     process, autojump_clock
 ):
@@ -448,6 +450,7 @@ async def test_tokens_reach_a_watcher_as_they_come(process, autojump_clock, is_h
     assert max(delays[1:]) <= latest + 1e-6
 
 
+@pytest.mark.slow
 async def test_a_stalled_watcher_holds_up_nothing_and_the_run_keeps_few_events(
     process, autojump_clock
 ):
@@ -517,6 +520,7 @@ async def test_events_read_back_as_they_were(process, autojump_clock):
     assert not any(event.input for event in stored if isinstance(event, StageStarted))
 
 
+@pytest.mark.slow
 async def test_after_a_kill_a_watcher_learns_that_the_text_in_flight_was_dropped(
     process, autojump_clock
 ):
@@ -538,6 +542,7 @@ async def test_after_a_kill_a_watcher_learns_that_the_text_in_flight_was_dropped
     assert shown(seen) == shown(await watched(talk)) == "".join(WORDS)
 
 
+@pytest.mark.slow
 async def test_the_log_lasts_through_a_pause_and_goes_two_minutes_after_the_end(
     process, autojump_clock, where
 ):
@@ -712,6 +717,7 @@ def slow_to_end(log):
     return work
 
 
+@pytest.mark.slow
 async def test_stop_returns_when_the_work_has_ended_and_nothing_resumes_it(process, autojump_clock):
     log = []
     flow = slow_to_end(log)
@@ -1063,6 +1069,7 @@ def counting(store):
     return used
 
 
+@pytest.mark.slow
 async def test_waiters_share_one_poll_however_many_they_are(process, autojump_clock, monkeypatch):
     monkeypatch.setattr(_database, "_IDS_AT_ONCE", 7)
     gate, store, outputs = Gate(), process(), []

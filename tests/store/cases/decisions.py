@@ -290,6 +290,7 @@ async def test_a_key_whose_first_input_is_blocked_does_not_seem_to_have_a_result
         assert (await served.result()).output == "Hi"
 
 
+@pytest.mark.slow
 async def test_a_blocked_edit_leaves_a_long_chat_as_it_was(where):
     desk = parrot().replace(middleware=[Guard(input=no_lottery), Compaction(60)])
     chat = Store(where).bind(stage(str.strip) >> desk, "key")

@@ -16,6 +16,7 @@ from trio_agents.store import Store, _database
 from trio_agents.store._tables import id_of
 
 
+@pytest.mark.slow
 async def test_a_failure_at_any_write_loses_nothing_that_was_committed(where):
     """The engine commits each statement, as some do, and the store must still be atomic."""
     with engine_for(where, isolation_level="AUTOCOMMIT") as engine:
@@ -50,6 +51,7 @@ async def test_a_failure_at_any_write_loses_nothing_that_was_committed(where):
     assert writes > 5
 
 
+@pytest.mark.slow
 async def test_no_answer_that_is_lost_changes_what_happens(where, monkeypatch):
     paid, countdown = [], 0
     store = Store(where)

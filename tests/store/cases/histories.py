@@ -38,6 +38,7 @@ async def test_the_transcript_is_whole_after_compaction(where, summary, say):
     assert words([*await chat.transcript(before=last.start, limit=4), *last]) == said[-7:]
 
 
+@pytest.mark.slow
 async def test_a_page_reads_only_its_own_part_of_a_thread_that_goes_on(where):
     chat = Store(where).bind(forgetful(), "chat")
     for number in range(20):
@@ -93,6 +94,7 @@ def bytes_read(where):
     return sql(where, "SELECT sum(length(data)) FROM trio_agents_rows WHERE length(key_id) = 20")[0]
 
 
+@pytest.mark.slow
 async def test_a_turn_does_not_read_the_old_ones_and_they_can_still_be_edited(where):
     chat = Store(where).bind(forgetful(), "chat")
     notes = File.from_bytes(b"A line of the notes.\n" * 2000, name="notes.txt")

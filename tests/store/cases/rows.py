@@ -54,6 +54,7 @@ async def test_each_turn_writes_only_its_own_messages(where):
     assert [message.results[0].parts for message in messages[2::4]] == [(PDF,)] * 6
 
 
+@pytest.mark.slow
 async def test_a_map_appends_and_its_branches_commit_together(where):
     @stage
     async def double(number: int) -> int:
