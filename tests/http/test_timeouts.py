@@ -29,7 +29,7 @@ async def never(request):
 async def test_a_stall_ends_with_the_name_of_its_limit(serve, reply, limit, kind):
     async with serve(reply) as server:
         with pytest.raises(kind, match=limit) as caught:
-            await ask(server.model(limits=Limits(**{limit: 0.1})))
+            await ask(server.model(limits=Limits(**{limit: 0.4})))
         assert caught.value.retryable
         await server.all_closed()
 
