@@ -9,7 +9,7 @@ import trio
 from tests.support.helpers import agent
 from tests.web.browser import Browser, leaving_at
 from tests.web.site import heard, said, seldom_ag_ui, texts
-from trio_agents import Agent, CompositionError, Context, ToolCall, tool
+from trio_agents import Agent, CompositionError, Context, ToolCall, stage, tool
 from trio_agents.middleware import Guard
 from trio_agents.store import Store, _database
 from trio_agents.store._tables import KEYS
@@ -340,6 +340,23 @@ async def test_what_the_staff_approve_goes_on_with_nobody_watching(site, process
         await site.chat.thread("ada", "t").approve(await site.ask_to_pay())
         await trio.sleep(20)
         assert (texts(await site.chat.history("ada", "t")), site.paid) == (["Pay", WORDS], [5])
+
+
+async def test_a_post_does_not_stop_what_the_staff_have_approved_while_it_waits_for_room(
+    site, process, autojump_clock, nursery
+):
+    async def keep_busy(text: str):
+        await trio.sleep(10 * (text == "Wait"))
+        return text
+
+    async with process(stage(keep_busy) >> slow_clerk(site)).serve(limit=1):
+        id = await site.ask_to_pay()
+        nursery.start_soon(lambda: site.say("Wait", user="bob"))
+        await trio.sleep(0.1)
+        await site.chat.thread("ada", "t").approve(id)
+        status = (await site.say("More")).status
+        await trio.sleep(40)
+        assert (site.paid, status) == ([5], 409)
 
 
 @pytest.mark.parametrize("is_served", [False, True])
