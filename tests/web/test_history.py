@@ -18,6 +18,7 @@ from trio_agents import (
     IncompleteResponse,
     ProviderError,
     Refusal,
+    RunPaused,
     Token,
     ToolCall,
     ToolError,
@@ -228,6 +229,19 @@ async def test_an_approval_outlasts_a_change_to_the_flow_that_lists_the_earlier_
     assert (refusal.status, b"Send a new message" in refusal.body) == (409, True)
     site.serve(clerk.timeout(120), approvals=True, earlier=[clerk])
     assert (said(await site.post(approval)), site.paid) == ("Done", [5])
+
+
+@seldom_ag_ui_or_served
+async def test_a_new_message_first_carries_out_what_was_approved_for_an_earlier_flow(site):
+    clerk = site.serve_clerk()
+    with pytest.raises(RunPaused) as paused:
+        await site.chat.thread("ada", "t").run("Pay")
+    await site.chat.thread("ada", "t").approve(paused.value.snapshot.pending[0].id)
+    new = clerk.replace(model=ScriptedModel("New"))
+    site.serve(new.timeout(120), earlier=[clerk])
+    assert (said(await site.say("More")), site.paid) == ("New", [5])
+    assert new.model.requests[-1].continuation.messages[2].results[0].text == "paid"
+    assert texts(await history(site)) == ["Pay", "More", "New"]
 
 
 @pytest.mark.parametrize("then", ["message", "approval", "regeneration"])

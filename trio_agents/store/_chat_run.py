@@ -118,6 +118,7 @@ class ChatRun(StoredRun):
     def for_chat(self, teller: Teller) -> None:
         """Call this first."""
         self.teller = teller
+        self.versions = teller.earlier
         self.has_left: Callable[[], bool] = lambda: False
         """Whether it is the user who has cancelled it."""
         self._inbox = Channel()
@@ -142,7 +143,6 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
-        self._contents.earlier = teller.earlier
         copied = again = None
         if order.stamp is not None:
             copied = self._turns.repeated(order.turn, order.input, order.stamp)
@@ -168,13 +168,8 @@ class ChatRun(StoredRun):
                 self._order = attrs.evolve(order, decide=lambda _: decided)
 
     def _choose_flow(self, snapshot: Snapshot) -> None:
-        for flow in self.flow, *self.teller.earlier:
-            self._contents._flow = flow
-            if self._contents.fits(snapshot):
-                self.flow = flow
-                return
-        self._contents._flow = self.flow
-        if not self._order.is_new:
+        super()._choose_flow(snapshot)
+        if not (self._contents.fits(snapshot) or self._order.is_new):
             raise Outdated(
                 "This run was begun by another version of the flow, so it cannot go on. List that "
                 "version in Chat(earlier=), or give the thread a new message."

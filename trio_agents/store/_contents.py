@@ -117,7 +117,7 @@ class KeyContents:
     """It reads what was found, and collects changes in ``rows``."""
 
     earlier: Sequence[Runnable] = ()
-    """Former versions of the flow."""
+    """Other versions of the flow."""
 
     def __init__(
         self,
@@ -198,10 +198,8 @@ class KeyContents:
         snapshot = None if left is not None else self.snapshot
         if snapshot is None:
             return left
-        # A run that crashed has its turn only in its journal, which only its own flow can read.
-        shape = contents_of(snapshot).shape
-        fitting = [flow for flow in (self._flow, *self.earlier) if flow.shape == shape]
-        return conversation_in(snapshot, fitting[0] if fitting else self._flow)
+        # A run that crashed has its turn only in its journal, which its own flow reads best.
+        return conversation_in(snapshot, self.flow_of(snapshot) or self._flow)
 
     def messages_to_show(self) -> tuple[Message, ...]:
         """The conversation's, but a call that waits for a person is not said to be interrupted."""
@@ -221,6 +219,11 @@ class KeyContents:
     def fits(self, snapshot: Snapshot) -> bool:
         """Whether it is of this flow, and not of one that the program had before."""
         return contents_of(snapshot).shape == self._flow.shape
+
+    def flow_of(self, snapshot: Snapshot) -> Runnable | None:
+        """The version of the flow that began that run, if we have it."""
+        shape = contents_of(snapshot).shape
+        return next((flow for flow in (self._flow, *self.earlier) if flow.shape == shape), None)
 
     def result(self, row: str = RESULT) -> Result[Any]:
         finished = self.rows.get(row)
@@ -346,12 +349,28 @@ def _part_row(slot: str) -> str:
 
 
 def conversation_in(snapshot: Snapshot, flow: Runnable) -> Continuation | None:
-    """The conversation that a run of ``flow`` had reached, with its open calls closed."""
+    """The conversation that a run had reached, with its open calls closed.
+
+    If ``flow`` is another version than the run's, the journal does not say which agents were on the
+    line. So we take only one that holds the conversation in ``flow`` too, that had no namesake, and
+    that went on from the run's conversation. Failing that, the root's own state is on the line.
+    """
     contents = contents_of(snapshot)
-    if contents.shape != flow.shape or not flow.converses:
+    if not flow.converses:
         return contents.continuation
-    slot = SharedConversation(flow, storing.load(contents), contents.continuation)
-    return slot.current()
+    root = storing.load(contents)
+    slot = SharedConversation(flow, root, contents.continuation)
+    if contents.shape == flow.shape:
+        return slot.current()
+    names = {each.name for each in flow.holders() if contents.shape.count(each.name) == 1}
+    given = (contents.continuation or EMPTY).messages
+    records = [root]
+    for record in records:
+        records += [child for child in record.children.values() if child.position is not None]
+        state = record.state if record.name in names else None
+        if state is not None and state.continuation.messages[: len(given)] == given:
+            return slot.with_unheard(state).continuation
+    return slot.with_unheard(root.state).continuation if root.state else contents.continuation
 
 
 def has_unused_ruling(snapshot: Snapshot) -> bool:

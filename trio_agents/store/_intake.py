@@ -8,7 +8,7 @@ with the run's first checkpoint.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -78,6 +78,8 @@ class Intake(Producer):
 
     _keeps_turns = False
     """Whether an input with no label begins the key's first turn."""
+    versions: Sequence[Runnable] = ()
+    """Other versions of the flow, one of which may have begun the key's run."""
 
     def __init__(
         self, database: Database, flow: Runnable, key: str, order: Order, lease: Lease | None = None
@@ -128,6 +130,7 @@ class Intake(Producer):
         if not is_new:
             self._number = self._number or found.run
         self._contents = KeyContents(found.rows, self.flow)
+        self._contents.earlier = self.versions
         self._mailbox.add(self._contents.rows.raw(LETTER))
         self._turns = Turns(self._contents)
         await self._prepare()
@@ -150,6 +153,7 @@ class Intake(Producer):
             if stamp is not None:
                 self._turns.note(stamp)
         if snapshot is not None:
+            self._choose_flow(snapshot)
             return snapshot, options
         if not self._contents.rows.names(RESULT):
             raise ContinuationError(
@@ -162,6 +166,15 @@ class Intake(Producer):
 
     async def _prepare(self) -> None:
         """For a subclass. The key has been read, and nothing has been changed."""
+
+    def _choose_flow(self, snapshot: Snapshot) -> None:
+        """Go on as the version that began that run, if we have it."""
+        self.flow = self._contents._flow = self._contents.flow_of(snapshot) or self.flow
+
+    def _flow_to_hold_back(self, snapshot: Snapshot) -> Runnable:
+        """The version that began that run, if it can hand its conversation on to ours."""
+        flow = self._contents.flow_of(snapshot)
+        return flow if flow is not None and flow.converses == self.flow.converses else self.flow
 
     def _check(self) -> None:
         check_is_on_trio(self.flow)
@@ -238,7 +251,8 @@ class Intake(Producer):
         is_edit = self._turns.labelled(order.turn) is not None
         if snapshot is not None and not is_edit and (is_resumed or has_unused_ruling(snapshot)):
             # Another flow cannot carry them out. It refuses to try, which would block a chat.
-            self._decided = snapshot if contents.fits(snapshot) or not is_chat else None
+            fits = self._flow_to_hold_back(snapshot).shape == contents_of(snapshot).shape
+            self._decided = snapshot if fits or not is_chat else None
         elif snapshot is not None and not is_edit:
             self._decided = contents.snapshot_with_tasks()
         if self._decided is not None:

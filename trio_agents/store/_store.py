@@ -133,6 +133,7 @@ class Store:
 
         :param flows: Each is known by its name, as in a vote.
         :param earlier: Former versions, which get only the unfinished runs that have their shape.
+            Before a new input, they carry out such a run's decided calls.
         :param limit: How many runs it performs at once.
         :param drain: After how many seconds a run that has not paused is cancelled.
         :param options: ``budget``, ``middleware`` and ``approver``, for each run.

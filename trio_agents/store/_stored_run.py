@@ -310,7 +310,8 @@ class StoredRun(Intake):
         """Resume the run before, so that its decided calls finish, or else its tasks end."""
         options = attrs.evolve(self.options, continuation=None)
         saver = self if self.saves_steps else None
-        old = Start(self.flow, snapshot, options, new.invocation.channel, store=saver)
+        flow = self._flow_to_hold_back(snapshot)
+        old = Start(flow, snapshot, options, new.invocation.channel, store=saver)
         old.invocation.is_held_back = True
         order = self._order
         stamp = None if order.stamp is None else attrs.asdict(order.stamp)

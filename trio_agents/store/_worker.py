@@ -174,7 +174,9 @@ class Worker:
             self._nursery.start_soon(self._perform, run, name=run.flow.name)
 
     def make_run(self, flow: Runnable, claim: Claim) -> ServedRun:
-        return ServedRun(self.database, flow, claim, self.options)
+        run = ServedRun(self.database, flow, claim, self.options)
+        run.versions = [each for (name, _), each in self._flows.items() if name == claim.flow]
+        return run
 
     async def _perform(self, run: ServedRun) -> None:
         try:

@@ -360,6 +360,18 @@ async def test_a_changed_flow_gets_new_runs_and_its_former_version_the_unfinishe
         assert ((await begun.result()).output, (await fresh.result()).output) == (3, 103)
 
 
+async def test_a_submitted_message_first_carries_out_what_was_approved_for_a_former_version(
+    process, autojump_clock
+):
+    paid = []
+    old, new = clerk(paid).named("desk"), parrot().timeout(60).named("desk")
+    before, desk = process().bind(old, "desk"), process().bind(new, "desk")
+    await before.approve((await pause(before)).id)
+    async with process().serve(new, earlier=[old]):
+        await desk.submit("Hello")
+        assert ((await desk.result()).output, len(paid)) == ("Hello", 1)
+
+
 async def test_after_a_kill_only_what_was_in_flight_runs_again(process, autojump_clock):
     done = []
     flow = steps(done)
