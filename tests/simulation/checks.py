@@ -30,6 +30,7 @@ from trio_agents._values.continuation import INTERRUPTED, NOT_RUN
 from trio_agents.messages import UserMessage
 from trio_agents.middleware import Blocked
 from trio_agents.store import DatabaseFault, LeaseLost, Stopped
+from trio_agents.store._chat_run import Outdated
 
 _HARMLESS = {"cancel", "pause", "deploy", "message", "short outage", "copy", "late copy", "rival"}
 _DISASTERS = {"crash", "long outage"}
@@ -198,6 +199,7 @@ def errors_have_causes(scenario):
         Blocked: "rude message" in happened,
         Stopped: "stop" in happened or scenario.way == "served chat",
         DatabaseFault | LeaseLost: "long outage" in happened,
+        Outdated: scenario.reshapes and "deploy" in happened,  # in a process from before it
         BudgetExceeded: scenario.budget or design.has("loop"),
         trio.TooSlowError: design.has("timeout"),
     }

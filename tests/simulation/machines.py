@@ -17,6 +17,7 @@ import sqlalchemy as sa
 import trio
 
 from trio_agents.store import Store
+from trio_agents.store._chat_run import Outdated
 from trio_agents.store._database import Setback
 from trio_agents.store._migration import migrate
 from trio_agents.store._tables import METADATA, VERSION
@@ -73,6 +74,7 @@ class Process:
         self.name = name
         self.is_leaving = trio.Event()
         """Set by a deploy."""
+        self.earlier = []
         self._world = world
         self._latency = latency
         self._died = math.inf
@@ -106,6 +108,8 @@ class Process:
         if self.is_alive:
             self._world.log(self.name, f"raises {error!r:.100}")
             self._world.errors.append(error)
+            if isinstance(error, Outdated):
+                self._world.expect(not self.earlier, f"{self.name} refuses a flow that it has")
 
     def crash(self):
         self._died = min(self._died, trio.current_time())

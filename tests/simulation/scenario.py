@@ -125,7 +125,6 @@ class Scenario:
         self._started += 1
         process = machines.Process(f"p{self._started}", self.world, self.latency)
         process.flow = flows.Builder(self, process).build(self.design)
-        process.earlier = []
         if self.reshapes and "deploy" in self.mishaps.happened:
             process.flow, process.earlier = process.flow.timeout(600), [process.flow]
         if self.protocol:
