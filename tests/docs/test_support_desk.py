@@ -18,9 +18,13 @@ def start(tmp_path):
 
     @contextlib.asynccontextmanager
     async def start(server, *middleware, **options):
+        # The server closes a connection whose body it has refused, so none is used twice.
+        fresh = httpx2.Limits(max_keepalive_connections=0)
         async with (
             running(example, server, tmp_path / "db", *middleware, **options) as url,
-            httpx2.AsyncClient(base_url=f"{url}/api", verify=False, timeout=60) as client,
+            httpx2.AsyncClient(
+                base_url=f"{url}/api", verify=False, timeout=60, limits=fresh
+            ) as client,
         ):
             yield client
 
