@@ -11,7 +11,8 @@ from tests.web.browser import Browser, leaving_at
 from tests.web.site import heard, said, seldom_ag_ui, texts
 from trio_agents import Agent, CompositionError, Context, ToolCall, stage, tool
 from trio_agents.middleware import Guard
-from trio_agents.store import Store, _database
+from trio_agents.store import DatabaseFault, Store, _database
+from trio_agents.store._lease import Lease
 from trio_agents.store._tables import KEYS
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import Chat, _replies
@@ -374,6 +375,21 @@ async def test_a_reply_that_its_user_stops_is_not_left_to_a_sweeper(
     assert (await state(chat), await site.store.keys("unfinished")) == ("stopped", [])
     kept = await chat.history("ada", "t"), await chat.thread("ada", "t").continuation()
     assert ("Fine" in str(kept[0]), "w1" in str(kept)) == (True, False)
+
+
+async def test_a_thread_can_be_read_after_the_commit_of_a_calls_start_has_failed(
+    site, process, autojump_clock, monkeypatch
+):
+    async def commit(lease, writes, *summary):
+        if any(b"call_opened" in (row or b"") for row in writes.values()):
+            raise DatabaseFault("It cannot be reached.")
+        await real(lease, writes, *summary)
+
+    real = Lease.commit
+    monkeypatch.setattr(Lease, "commit", commit)
+    chat = process(slow_clerk(site))
+    assert b"The run failed." in (await site.say("Pay")).body
+    assert "The call did not finish." in str(await chat.history("ada", "t"))
 
 
 async def test_mistakes_name_their_fix(site):

@@ -45,6 +45,7 @@ from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange, Step, index_name, row_name
 from trio_agents.store._rows import Writes
 from trio_agents.store._stored_run import StoredRun
+from trio_agents.store._tables import MINUTES
 
 _VIEW_SECONDS = 10
 """How long a commit waits for a view, or a reader, that is stuck."""
@@ -341,8 +342,11 @@ class ChatRun(StoredRun):
             with trio.move_on_after(_VIEW_SECONDS, shield=True):
                 await self._inbox.announce(_CAUGHT_UP)
                 self._note(await self._ending(state))
-        is_stored = self._summary is not None and not self._is_turned_away
-        return self._seal(is_last=True) if is_stored else {}
+        if self._summary is None or self._is_turned_away:
+            return {}
+        # The last steps close what earlier ones opened, whose commit may have failed.
+        earlier = {name: row for name, row in self._unwritten.items() if name.startswith(MINUTES)}
+        return earlier | self._seal(is_last=True)
 
     async def _ending(self, state: str) -> list[Step]:
         snapshot = self._contents.snapshot if state == "paused" else None
