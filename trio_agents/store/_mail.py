@@ -98,6 +98,10 @@ def _letter_row(number: int) -> str:
     return f"{LETTER}{number:018}"
 
 
+def _ruling_row(call_id: str) -> str:
+    return RULED + id_of(call_id).hex()
+
+
 def _at_work(key: Any) -> int | None:
     """The submitted run that the key's holder is performing, if any."""
     if not key.is_held:
@@ -133,7 +137,7 @@ async def decide(to: Address, call_id: str, rule: Callable[[dict[str, bytes]], R
 
     Raises `NotPending`.
     """
-    ruled = RULED + id_of(call_id).hex()
+    ruled = _ruling_row(call_id)
     named = f"SELECT name, data FROM {ROWS.name} WHERE key_id = :id AND name IN :names"
     posted: list[bytes] = []
 
@@ -171,7 +175,7 @@ def post_rulings(
     wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
     for ruling in rulings:
-        to.ask(connection, _PUT, name=RULED + id_of(ruling.call_id).hex(), data=write_value(ruling))
+        to.ask(connection, _PUT, name=_ruling_row(ruling.call_id), data=write_value(ruling))
     to.ask(connection, wake, mail=key.mail, run=key.run)
 
 
