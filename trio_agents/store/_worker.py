@@ -146,25 +146,22 @@ class Worker:
                     self._nursery.start_soon(self._wait_for_claims)
                 self._nursery.cancel_scope.cancel()
 
-    def _claimer(self, most: int) -> Claimer | None:
-        """``None`` if there is no room, as there is none before `open`, or after it."""
+    @contextlib.contextmanager
+    def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
+        """A block in which to claim runs, and `start` them. With no room it gives ``None``.
+
+        There is none before `open`, or after it.
+        """
         room = min(most, self._limit - len(self.runs) - self._reserved)
         if not self._has_opened or self.deadline is not None or room <= 0:
-            return None
-        has_suspect = any(run.is_suspect for run in self.runs)
-        return Claimer(self.database, self._offers, new_token(), room, not has_suspect)
-
-    @contextlib.contextmanager
-    def claiming(self, most: int) -> Iterator[Claimer | None]:
-        """A block in which to claim runs, and `start` them. With no room it gives ``None``."""
-        if (claimer := self._claimer(most)) is None:
             yield None
             return
-        self._reserved += claimer.room
+        has_suspect = any(run.is_suspect for run in self.runs)
+        self._reserved += room
         try:
-            yield claimer
+            yield Claimer(self.database, self._offers, new_token(), room, not has_suspect)
         finally:
-            self._reserved -= claimer.room
+            self._reserved -= room
             if self.deadline is not None:
                 nearby(self.database).ring(self)
 
@@ -204,7 +201,9 @@ class Worker:
     async def claim(self, among: list[bytes] | None = None) -> None:
         """Start the runs that are ready: any, or those of the keys with these ids."""
         # The look takes no lock and reserves no room, since it mostly finds nothing.
-        if (looker := self._claimer(CLAIMED_AT_ONCE)) is None:
+        with self.claiming() as looker:
+            pass
+        if looker is None:
             return
         look = functools.partial(looker.ready, among=among)
         ready = await self.database.transact(look, atomic=False)
