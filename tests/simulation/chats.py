@@ -11,6 +11,7 @@ from tests.simulation.pages import AgUiPage, AiSdkPage, Garbled, Page
 from tests.simulation.ways import StoreUser
 from tests.simulation.world import PASSWORD, SECRET, Task
 from trio_agents import Token
+from trio_agents.store import DatabaseFault, LeaseLost
 from trio_agents.web import Chat, redact
 
 PAGES = {page.protocol: page for page in (AiSdkPage, AgUiPage)}
@@ -86,9 +87,11 @@ class ChatUser(StoreUser):
             self.mishaps.happen(self.name, "edit", f"of {edited[0].name}")
             self.page.go_back_to(id)
         body = self.page.say(id, task.text, is_edit)
+        known = len(self.world.errors)
         await self._send(task, body, rewinds=is_edit)
         # Only the server knows whether a lost edit has been made, so the user sees it through.
-        while is_edit and not task.began and self.outcome not in ("completed", "paused", "failed"):
+        while is_edit and not task.began and self._may_be_lost(self.world.errors[known:]):
+            known = len(self.world.errors)
             await self._send(task, None)
         for earlier in self.world.tasks.values() if is_edit else ():
             is_later = earlier in edited or (earlier.began or 0) > edited[0].began
@@ -97,6 +100,11 @@ class ChatUser(StoreUser):
                 earlier.is_edited_away = True
         if not task.is_rude:
             self._ids[task] = id
+
+    def _may_be_lost(self, errors):
+        if self.outcome == "failed":
+            return any(isinstance(error, DatabaseFault | LeaseLost) for error in errors)
+        return self.outcome not in ("completed", "paused")
 
     async def go_on(self, task):
         is_cut_off = self.outcome in ("cut", "crashed")

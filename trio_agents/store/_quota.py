@@ -14,7 +14,6 @@ counted, with a *deposit* for its tokens, which is given back when their real nu
 from __future__ import annotations
 
 import datetime
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -154,7 +153,15 @@ class Quota(Middleware):
         charge = _QuotaCharge(
             owner_id, usage, self._effect_id(), limits, current_key(self._database)
         )
-        used_up = await self._database.submit(_perform, charge)
+        try:
+            used_up = await self._database.submit(_perform, charge)
+            await trio.lowlevel.checkpoint_if_cancelled()
+        except trio.Cancelled:  # the effect will not start, though an attempt may have counted it
+            id = charge.id
+            refund = _QuotaCharge(owner_id, negated(usage), id + b"-", ends=id, is_refund=True)
+            with trio.CancelScope(shield=True):
+                await self._database.submit(_perform, refund)
+            raise
         if isinstance(used_up, Exception):
             raise used_up
         if used_up is not None:
@@ -166,11 +173,6 @@ class Quota(Middleware):
             )
             vars(error)["quota"] = quota._per  # by which a chat knows to tell its user
             raise error
-        if trio.current_effective_deadline() == -math.inf:  # so the effect will not start
-            id = charge.id
-            refund = _QuotaCharge(owner_id, negated(usage), id + b"-", ends=id, is_refund=True)
-            with trio.CancelScope(shield=True):
-                await self._database.submit(_perform, refund)
 
     async def respond(self, ctx: Context, request: Request, emit: Emit, proceed: Respond) -> Reply:
         quotas = self._acts_for()

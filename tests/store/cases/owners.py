@@ -34,6 +34,7 @@ from trio_agents import (
 from trio_agents.middleware import open_batch
 from trio_agents.models import TextDelta
 from trio_agents.store import LeaseLost, Stopped, Store
+from trio_agents.store._database import Setback
 from trio_agents.store._tables import METADATA, id_of
 from trio_agents.testing import ScriptedModel
 
@@ -402,15 +403,22 @@ async def test_a_batch_counts_once_it_is_submitted_and_can_always_be_collected(w
     assert await store.spent("ann") == result.usage
 
 
+@pytest.mark.parametrize("is_answer_lost", [False, True])
 @pytest.mark.parametrize("moment", [RequestStarted, ToolStarted])
-async def test_a_quota_gives_back_what_was_cancelled_while_it_was_being_counted(where, moment):
+async def test_a_quota_gives_back_what_was_cancelled_while_it_was_being_counted(
+    where, moment, is_answer_lost
+):
     store = Store(where)
     store._database.uses_threads = False
     use = store._database._use
 
     def cancelling(work, atomic):
         scope.cancel()
-        return use(work, atomic)
+        store._database._use = use
+        outcome = use(work, atomic)
+        if is_answer_lost:
+            raise Setback("the connection broke", is_general=True)
+        return outcome
 
     class Trap(Middleware):
         async def before_effect(self, ctx, event):
