@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
-import attrs
 import sqlalchemy as sa
 import trio
 
@@ -23,7 +22,7 @@ from trio_agents.store._chat_run import ChatRun, Outdated
 from trio_agents.store._intake import Order
 from trio_agents.store._minutes import WATCHED_SECONDS, Step
 from trio_agents.store._nearby import nearby
-from trio_agents.store._queue import CLAIMED_AT_ONCE, Claim, Claimer, Offer, Submission
+from trio_agents.store._queue import Claim, Offer, Submission
 from trio_agents.store._tables import RUNS, id_of, read_value
 from trio_agents.store._turns import Replaced
 from trio_agents.store._watch import Watch
@@ -37,14 +36,6 @@ _ANY_SHAPE = b"any"
 _PASS_SECONDS = 2
 """For how long a run that fits none of a worker's flows is left to the other workers."""
 _LOG = logging.getLogger("trio_agents.store")
-
-
-@attrs.frozen(eq=False, repr=False)
-class _ChoosyClaimer(Claimer):
-    passed: Collection[bytes]
-
-    def ready(self, connection: sa.Connection, among: list[bytes] | None = None) -> list[Any]:
-        return [run for run in super().ready(connection, among) if bytes(run.id) not in self.passed]
 
 
 class ChatWorker(Worker):
@@ -62,8 +53,6 @@ class ChatWorker(Worker):
         self._flows = {(name, _ANY_SHAPE): binding.flow}
         self._binding = binding
         self._linger = math.inf if linger is None else linger
-        self._passed: dict[bytes, float] = {}
-        """Until when each key is left to others."""
 
     def passes_over(self, id: bytes) -> bool:
         """Leave this key to others for a while, unless that has just been tried."""
@@ -75,12 +64,6 @@ class ChatWorker(Worker):
             return False
         self._passed[id] = now + _PASS_SECONDS
         return True
-
-    @contextlib.contextmanager
-    def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
-        passed = {id for id, end in self._passed.items() if trio.current_time() < end}
-        with super().claiming(most) as claimer:
-            yield claimer and _ChoosyClaimer(**attrs.asdict(claimer, recurse=False), passed=passed)
 
     async def submit(self, thread: Binding, input: object, run_id: str, order: Any) -> None:
         """``order`` is the other fields of an `Order`."""

@@ -184,7 +184,8 @@ _READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, 
             WHERE key_id = k.id AND state = 'queued')
         AND CASE WHEN {_HAS_BEGUN} AND r.shape IS NOT NULL THEN r.shape IN :shapes
             ELSE :is_current AND coalesce(r.stages NOT IN :strangers, true) END
-        AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1}) AND {{which}}
+        AND (:takes_suspect OR {_DEATHS} <> {MAX_DEATHS - 1})
+        AND k.id NOT IN :passed AND {{which}}
     ORDER BY r.submitted, r.number LIMIT :room"""
 _ANY_READY = _READY.format(which="r.is_near = true", input="NULL")
 _READY_AMONG = _READY.format(
@@ -205,12 +206,15 @@ class Claimer:
     token: str
     room: int
     takes_suspect: bool
+    passed: Sequence[bytes]
+    """The ids of keys to leave alone."""
 
     def ready(self, connection: sa.Connection, among: list[bytes] | None = None) -> list[Any]:
         """The oldest runs that could be claimed."""
         query = _ANY_READY if among is None else _READY_AMONG
         given: dict[str, Any] = {} if among is None else {"among": among}
         given |= {"token": self.token, "room": self.room, "takes_suspect": self.takes_suspect}
+        given["passed"] = [b"", *self.passed]  # an empty list would have no type
         runs = []
         for name, offer in self.offers.items():
             terms = {"name": name, "shapes": [*offer.shapes], "is_current": bool(offer.current)}

@@ -115,6 +115,8 @@ class Worker:
         self._drain = drain
         self._reserved = 0
         self._has_opened = False
+        self._passed: dict[bytes, float] = {}
+        """Until when each key, by its id, is left to other workers."""
         self._flows: dict[tuple[bytes, bytes], Runnable] = {}
         self._offers: dict[bytes, Offer] = {}
         for flow in [*earlier, *flows]:
@@ -146,20 +148,23 @@ class Worker:
                     self._nursery.start_soon(self._wait_for_claims)
                 self._nursery.cancel_scope.cancel()
 
-    @contextlib.contextmanager
-    def claiming(self, most: int = CLAIMED_AT_ONCE) -> Iterator[Claimer | None]:
-        """A block in which to claim runs, and `start` them. With no room it gives ``None``.
-
-        There is none before `open`, or after it.
-        """
+    def _claimer(self, most: int) -> Claimer | None:
+        """``None`` if it has no room. There is none before `open`, or after it."""
         room = min(most, self._limit - len(self.runs) - self._reserved)
         if not self._has_opened or self.deadline is not None or room <= 0:
-            yield None
-            return
+            return None
         has_suspect = any(run.is_suspect for run in self.runs)
+        passed = [id for id, end in self._passed.items() if trio.current_time() < end]
+        return Claimer(self.database, self._offers, new_token(), room, not has_suspect, passed)
+
+    @contextlib.contextmanager
+    def claiming(self, most: int) -> Iterator[Claimer | None]:
+        """A block in which to claim runs and `start` them. It reserves their room."""
+        claimer = self._claimer(most)
+        room = 0 if claimer is None else claimer.room
         self._reserved += room
         try:
-            yield Claimer(self.database, self._offers, new_token(), room, not has_suspect)
+            yield claimer
         finally:
             self._reserved -= room
             if self.deadline is not None:
@@ -201,8 +206,7 @@ class Worker:
     async def claim(self, among: list[bytes] | None = None) -> None:
         """Start the runs that are ready: any, or those of the keys with these ids."""
         # The look takes no lock and reserves no room, since it mostly finds nothing.
-        with self.claiming() as looker:
-            pass
+        looker = self._claimer(CLAIMED_AT_ONCE)
         if looker is None:
             return
         look = functools.partial(looker.ready, among=among)

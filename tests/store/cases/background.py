@@ -1429,3 +1429,17 @@ async def test_a_quota_that_is_used_up_ends_a_block_of_items(process, autojump_c
             async for item in items:
                 given.append(item.output)
     assert given == ["a", "b"]
+
+
+async def test_a_key_that_is_left_to_others_holds_up_no_later_run(process, autojump_clock):
+    flow, store = parrot(), process()
+    left, later = store.bind(flow, "left"), store.bind(flow, "later")
+    for chat in left, later:
+        await chat.submit("Hello")
+        await trio.sleep(1)
+    worker = Worker(store._database, [node_of(flow)], [], Options(), limit=1, drain=0)
+    worker._passed[binding_of(left).id] = trio.current_time() + 60
+    async with worker.open():
+        await later.result()
+        assert await state_of(left) == "queued"
+        assert (await left.result()).output == "Hello"
