@@ -14,8 +14,10 @@ from mcp.server.mcpserver.exceptions import ToolError as SdkToolError
 
 from tests.a2a.helpers import double
 from tests.mcp.helpers import PNG, cancel_when, hosting, use
+from tests.services.fakes import FakeOpenAI
+from tests.services.things import analyst
 from trio_agents import Agent, Budget, CompositionError, Context, File, ToolCall, mcp, stage, tool
-from trio_agents.middleware import Blocked, Guard
+from trio_agents.middleware import Blocked, Guard, open_batch
 from trio_agents.testing import ScriptedModel
 
 # The SDK's own HTTP client does this.
@@ -181,3 +183,12 @@ async def test_owners_questions_and_guards_in_a_served_stage():
         (True, "Be polite."),
         (True, "desk stopped before ask, which needs approval or an answer."),
     ]
+
+
+async def test_a_served_stage_waits_for_its_job_as_no_client_could_resume_it():
+    fake = FakeOpenAI()
+    async with open_batch(wait=False, gather=0, poll=0) as batch:
+        app = mcp.server(analyst(fake), middleware=[batch]).http_app()
+        async with hosting(app) as url, mcp.connect(url) as tools:
+            assert (await use(tools, "analyst", input="one")).text == "You asked: one"
+    assert not fake.leftovers()

@@ -15,6 +15,7 @@ from tests.support.server import KEY
 from trio_agents import (
     Agent,
     Budget,
+    BudgetExceeded,
     CompositionError,
     ContinuationError,
     Middleware,
@@ -313,3 +314,11 @@ async def test_a_key_in_the_store_owns_its_jobs_until_they_are_collected_or_canc
         await visit()
     await bound.delete()
     assert len(fake.jobs) == 2 and not fake.leftovers()
+
+
+async def test_an_overrun_waits_for_the_job_of_a_saved_run(autojump_clock):
+    fake = FakeOpenAI()
+    options = {"budget": Budget(requests=3), "on_checkpoint": lambda snapshot: None}
+    with pytest.raises(BudgetExceeded) as raised:
+        await by_batch(analyst(fake).map(limit=None), questions(5), **options)
+    assert raised.value.usage.output_tokens == 3 * fake.OUTPUT

@@ -29,7 +29,7 @@ from trio_agents._services.jobs import (
 from trio_agents._services.prices import BATCHED, PriceList, estimate
 from trio_agents._services.remote import account_of
 from trio_agents._services.sources import Need, SourceBlock
-from trio_agents._services.tasks import SharedTasks, mark_unsent, own_copy
+from trio_agents._services.tasks import MUST_WAIT, SharedTasks, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
 from trio_agents._values.errors import BudgetExceeded, CompositionError, ProviderError
 from trio_agents._values.files import File
@@ -169,12 +169,12 @@ class BatchBlock:
                 f"{origin(model)} has no batch API that open_batch() can use; OpenAI, "
                 "Anthropic and Gemini do. Give the batch to only those agents that use one of them."
             )
-        ledger = Ledger.of(ctx)
+        ledger, wait = Ledger.of(ctx), self._wait or MUST_WAIT.get()
         # Whoever collects a job deletes it. So one that a snapshot may own serves only that run.
-        may_outlive = not self._wait or ctx.jobs.is_saved or ledger.began_with_jobs
+        may_outlive = not wait or ctx.jobs.is_saved or ledger.began_with_jobs
         throttle = self._throttles[account.identity, model.name]
         owner = ctx if may_outlive else None
-        terms = Terms(account, throttle, self.tasks, self._wait, self._poll, owner)
+        terms = Terms(account, throttle, self.tasks, wait, self._poll, owner)
         ledger.take_over(ctx, terms)
         return terms
 

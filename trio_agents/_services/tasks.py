@@ -17,6 +17,10 @@ logger = logging.getLogger("trio_agents.middleware")
 
 CLEANUP_SECONDS = 10.0
 
+MUST_WAIT = contextvars.ContextVar("must wait for jobs", default=False)
+"""A server sets it for its runs. Their callers cannot come back for a job, so ``wait=False`` would
+leave it running, and its results unread."""
+
 
 class SharedTasks:
     """The tasks of one block. Many requests wait on each, so none belongs to a request.

@@ -20,6 +20,7 @@ from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.jsontext import well_formed
 from trio_agents._format import events
 from trio_agents._nursery import open_nursery
+from trio_agents._services.tasks import MUST_WAIT
 from trio_agents._values import checks
 from trio_agents._values.approvals import InvalidDecision, PendingCall
 from trio_agents._values.errors import Blocked, CompositionError, ToolError
@@ -92,6 +93,7 @@ class _TaskWorker(Worker):
     def start(self, claims: Sequence[Claim]) -> None:
         for claim in claims:
             variables = self._service.variables.pop(claim.run_id, contextvars.copy_context())
+            variables.run(MUST_WAIT.set, True)
             variables.run(super().start, [claim])
 
     def make_run(self, flow: object, claim: Claim) -> ServedRun:

@@ -16,6 +16,7 @@ from mcp.server.stdio import stdio_server
 
 from trio_agents import Budget, Context, Middleware, PendingCall, RunOptions, RunPaused
 from trio_agents._convert.schema import is_object
+from trio_agents._services.tasks import MUST_WAIT
 from trio_agents._stages.stage import Stage, checked_options, node_of
 from trio_agents._stages.tool import Tool, callee_of
 from trio_agents._values.errors import AgentError, Blocked, CompositionError, ToolError
@@ -138,7 +139,11 @@ class Server:
         callee = callee_of(tool)
         converted = callee.convert(arguments)
         input = converted if is_object(node_of(callee.source).accepts) else converted["input"]
-        return (await callee.source.run(input, **self._options)).output
+        token = MUST_WAIT.set(True)
+        try:
+            return (await callee.source.run(input, **self._options)).output
+        finally:
+            MUST_WAIT.reset(token)
 
 
 async def _lines_of_stdin() -> AsyncGenerator[str]:

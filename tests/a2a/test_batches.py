@@ -1,0 +1,29 @@
+"""A served flow whose requests go in batch jobs."""
+
+import contextlib
+
+import pytest
+
+from tests.a2a.helpers import Caller, answer, simulated
+from tests.services.fakes import FakeOpenAI
+from tests.services.things import analyst
+from trio_agents import a2a
+from trio_agents.middleware import open_batch
+
+
+@contextlib.asynccontextmanager
+async def calling(fake, store, wait=True):
+    async with (
+        open_batch(wait=wait, gather=0.5, poll=1) as batch,
+        a2a.serve(analyst(fake), url="http://a", store=store, middleware=[batch]) as app,
+    ):
+        yield Caller(app)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_a_task_waits_for_its_job_as_no_caller_could_resume_it(is_stored, autojump_clock):
+    fake = FakeOpenAI()
+    async with calling(fake, simulated() if is_stored else None, wait=False) as caller:
+        for text in "one", "two":
+            assert answer(await caller.send(text, contextId="c")).startswith("You asked")
+    assert len(fake.jobs) == 2 and not fake.leftovers()
