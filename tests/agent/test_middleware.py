@@ -398,3 +398,14 @@ async def test_a_message_hook_can_ask_and_keep_state():
             if isinstance(event, RequestStarted):
                 session.send("two")
     assert (await worker.retry(2)(approve_all(stored(event.snapshot))), seen) == ("ok", [True])
+
+
+async def test_what_to_fail_over_on_may_be_an_async_function_and_nothing_else():
+    async def never(error):
+        return False
+
+    backup = ScriptedModel("Hi")
+    with pytest.raises(ProviderError, match="down"):
+        await agent("a", ProviderError("down"), middleware=[Failover(backup, when=never)])("go")
+    with pytest.raises(CompositionError, match="when="):
+        Failover(backup, when=(ProviderError,))

@@ -17,6 +17,7 @@ from trio_agents import (
     Request,
 )
 from trio_agents._nursery import raise_first
+from trio_agents._values.callbacks import call, check_callable
 from trio_agents._values.requests import origin
 from trio_agents.models import Model
 from trio_agents.models._shared.vendors import resolve
@@ -36,14 +37,15 @@ class Failover(Middleware):
     A model that cannot take the request's files or settings is passed over, with a note on that
     error.
 
-    :param when: Which errors to fail over on. By default, all but a `Refusal`.
+    :param when: Which errors to fail over on. It may be async. By default, all but a `Refusal`.
     """
 
     def __init__(
-        self, *models: Model | str, when: Callable[[ProviderError], bool] = _is_outage
+        self, *models: Model | str, when: Callable[[ProviderError], object] = _is_outage
     ) -> None:
         if not models:
             raise CompositionError("Failover() has no model to go to. Give it at least one.")
+        check_callable("Failover(when=)", when, takes=["error"])
         self._models = [resolve(model) for model in models]
         self._when = when
 
@@ -61,7 +63,7 @@ class Failover(Middleware):
             try:
                 return await proceed(self._adapt(request, model, ctx.stage.model))
             except ProviderError as error:
-                if error.partial or not self._when(error):
+                if error.partial or not await call(self._when, error):
                     raise
                 errors.append(error)
             except CompositionError as error:
