@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.a2a.helpers import Caller, answer, simulated
+from tests.a2a.helpers import Caller, answer, simulated, state
 from tests.services.fakes import FakeOpenAI
 from tests.services.things import analyst
 from trio_agents import a2a
@@ -27,3 +27,13 @@ async def test_a_task_waits_for_its_job_as_no_caller_could_resume_it(is_stored, 
         for text in "one", "two":
             assert answer(await caller.send(text, contextId="c")).startswith("You asked")
     assert len(fake.jobs) == 2 and not fake.leftovers()
+
+
+async def test_a_task_that_fails_lets_go_of_its_job_and_its_context_goes_on(autojump_clock):
+    fake = FakeOpenAI()
+    fake.fail("poll", 401)
+    async with calling(fake, simulated()) as caller:
+        assert state(await caller.send("one", contextId="c")) == "FAILED"
+        assert answer(await caller.send("two", contextId="c")).startswith("You asked")
+    assert [job.cancelled for job in fake.jobs.values()] == [True, False]
+    assert not fake.leftovers()

@@ -582,3 +582,20 @@ async def test_misuse_is_refused(flow, options, words):
     with pytest.raises(CompositionError, match=words):
         async with a2a.serve(flow, **{"url": URL} | options):
             pass
+
+
+async def test_a_run_that_starts_before_its_commit_returns_has_the_requests_variables(
+    autojump_clock, monkeypatch
+):
+    user, store = contextvars.ContextVar("user", default="nobody"), simulated()
+    transact = store._database.transact
+
+    async def slow_to_return(work, **options):
+        done = await transact(work, **options)
+        await trio.sleep(2 if user.get() == "ada" and not flow.model.requests else 0)
+        return done
+
+    monkeypatch.setattr(store._database, "transact", slow_to_return)
+    flow = agent("who", lambda request: user.get())
+    async with calling(flow, store=store, caller=lambda scope: user.set("ada") and 1) as caller:
+        assert answer(await caller.send("Who?")) == "ada"

@@ -257,6 +257,9 @@ class Account:
         same = f"{_TASKS.format(more='')} AND r.mark = :mark"
         again = f"UPDATE {RUNS.name} SET submitted = NOW WHERE mark = :mark AND state = 'queued'"
 
+        with Context.outside():
+            variables = contextvars.copy_context()
+
         def work(connection: sa.Connection) -> Task | None:
             service.lock(connection)
             # Some programs give every message the id "1", and do not mean it as a repeat.
@@ -268,6 +271,7 @@ class Account:
                         return self._read(connection, to_text(row.text))
             service.admit(connection, self.party if self.name else None, topic, len(note))
             queue(connection)
+            service.variables[task.id] = variables  # before the commit lets a worker take it
             fields = {"party": self.party, "topic": topic, "mark": mark, "note": note}
             task.binding.address.ask(connection, describe, run_id=id_of(task.id), **fields)
             return self._read(connection, task.id)
@@ -275,8 +279,7 @@ class Account:
         self.sent_to = found = await service.binding.database.transact(work)
         assert found is not None
         if found.state is State.SUBMITTED:
-            with Context.outside():
-                service.variables[found.id] = contextvars.copy_context()
+            service.variables.setdefault(found.id, variables)
             found.binding.address.ring()
         return found
 

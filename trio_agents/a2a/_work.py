@@ -189,6 +189,16 @@ class _Bounds(Middleware):
     ) -> object:
         if len(ctx.path) > 1:
             return await proceed(input)
+        try:
+            await self._perform(input, proceed)
+        except Exception:
+            # Nobody will resume it. A key that still owned a job would refuse the next task.
+            for id in list(ctx.jobs.records):
+                ctx.jobs.drop(id)
+            raise
+        return None
+
+    async def _perform(self, input: object, proceed: Callable[[object], Awaitable[object]]) -> None:
         with trio.move_on_after(_tasks.RUN_SECONDS) as self._scope:
             output = await proceed(input)
             if isinstance(output, AssistantMessage):
@@ -196,7 +206,7 @@ class _Bounds(Middleware):
             else:
                 self.ending = Ending(answer=(parts := to_parts(marked(output))))
             if self.allows(parts):
-                return None
+                return
         if self._sent > _tasks.MAX_OUTPUT:
             raise ToolError(f"Its output was more than {_tasks.MAX_OUTPUT:,} bytes.")
         raise ToolError(f"It was not done within {_tasks.RUN_SECONDS:g} s.")
