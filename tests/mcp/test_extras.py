@@ -142,3 +142,9 @@ async def test_of_two_servers_that_add_one_name_the_first_to_do_so_keeps_it(fake
         add = ToolCall("other", {"do": "change", "value": ["other", "new"]})
         a = agent("a", add, change("act", "new"), ToolCall("new"), tools=[late, early])
         assert [call.name for call in (await paused(a.run("Go."))).pending] == ["new"]
+
+
+async def test_nothing_is_kept_of_the_tools_that_a_server_no_longer_lists(fake):
+    async with fake.connect() as tools:
+        await agent("a", change("act", "one"), change("act", "two"), "done", tools=[tools])("Go.")
+    assert "one" not in tools._connection.arrivals and tools._connection.arrivals["two"]

@@ -194,7 +194,7 @@ class _Connection:
         self._questions = trio.CapacityLimiter(_MAX_QUESTIONS)
         self._tools: list[types.Tool] = []
         self.arrivals: dict[str, int] = {}
-        """See `Callee.arrival`. It has only the tools that were not listed at first."""
+        """See `Callee.arrival`. It has only the latest list, or it could grow without end."""
         self._has_resources = False
         self._changes_seen = 0
         self.instructions = self.digest = ""
@@ -268,7 +268,8 @@ class _Connection:
                 _LOG.warning("Could not list an MCP server's tools again: %r", error)
                 return False
             places = {tool.name: at for at, tool in enumerate(before)}
-            self.arrivals |= {t.name: next(_ARRIVALS) for t in tools if t.name not in places}
+            new = {tool.name: next(_ARRIVALS) for tool in tools if tool.name not in places}
+            self.arrivals = {tool.name: self.arrivals.get(tool.name, 0) for tool in tools} | new
             # Their order is part of a provider's cached prefix.
             self._tools = sorted(tools, key=lambda tool: places.get(tool.name, math.inf))
             self._changes_seen = changes
