@@ -183,8 +183,8 @@ def _describe(request: Request) -> dict[str, Any]:
     protocol = provider
     server = {}
     if isinstance(model, HTTPModel):
-        provider, protocol = Innards(model).endpoint.vendor or provider, Innards(model).home
-        url = Innards(model).url
+        innards = Innards(model)
+        provider, protocol, url = innards.endpoint.vendor or provider, innards.home, innards.url
         port = url.port or (443 if url.scheme == "https" else 80)
         server = {"server.address": url.host, "server.port": port}
     if (provider, protocol) == ("azure", "anthropic"):

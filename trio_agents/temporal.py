@@ -11,7 +11,7 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import attrs
 import trio
@@ -86,17 +86,16 @@ def activity(
     [node] = nodes_of("activity()", [flow])
     checks.whole_number("activity(max_payload=)", max_payload, least=1)
     options = checked_options(budget=budget, middleware=middleware, approver=approver)
-    attempt: Callable[..., _Attempt] = _Attempt
     if store is not None:
         from trio_agents.store import Store  # it needs an extra
 
         checks.instance("activity(store=)", store, Store, 'a Store("postgresql://...")')
-        attempt = functools.partial(_StoredAttempt, store)
+    attempt = _Attempt if store is None else _StoredAttempt
 
     @temporalio.activity.defn(name=name or node.label)
     async def run_flow(request: Any) -> dict[str, Any]:
         try:
-            return await attempt(flow, options, max_payload).run(request)
+            return await attempt(flow, options, max_payload, store).run(request)
         except (*_FINAL, ProviderError, AllFailed) as error:
             raise _failure(error) from error
 
@@ -122,13 +121,16 @@ class _Keyed:
     decisions: _Decisions = attrs.Factory(dict)
 
 
+@attrs.define(eq=False, repr=False, slots=False)
 class _Attempt:
-    def __init__(self, flow: Stage[Any, Any], options: RunOptions, max_payload: int) -> None:
-        self._flow = flow
-        self._max_payload = max_payload
-        self._options = options
-        self._info = temporalio.activity.info()
-        self._unmuted = contextvars.copy_context()
+    _flow: Stage[Any, Any]
+    _options: RunOptions
+    _max_payload: int
+    _store: Store | None
+    _info: temporalio.activity.Info = attrs.Factory(temporalio.activity.info)
+    _unmuted: contextvars.Context = attrs.Factory(contextvars.copy_context)
+
+    def __attrs_post_init__(self) -> None:
         self._server = _handle(self._info)
         # A heartbeat replaces the stored details, so each carries the latest snapshot again.
         self._details = tuple(self._info.heartbeat_details)
@@ -177,7 +179,7 @@ class _Attempt:
         except RunPaused as paused:
             snapshot = paused.snapshot
             result |= {"status": "paused", "pending": snapshot.pending, "usage": snapshot.usage}
-            result["snapshot"] = self._to_resume(snapshot)
+            result["snapshot"] = _dump(snapshot) if self._store is None else None
         try:
             data: dict[str, Any] = jsonable(result)
         except TypeError as error:
@@ -191,9 +193,6 @@ class _Attempt:
         # Not random, so that keys are the same even if no heartbeat got through.
         own: RunOptions = {"run_id": _identity(self._info), "on_checkpoint": self._save}
         return await self._flow.run(input, **self._options | own)
-
-    def _to_resume(self, snapshot: Snapshot) -> str | None:
-        return _dump(snapshot)
 
     async def _save(self, snapshot: Snapshot) -> None:
         text = _dump(snapshot)
@@ -214,16 +213,13 @@ class _Attempt:
 class _StoredAttempt(_Attempt):
     """The run is submitted to a queue that no serving block takes from, and served right here."""
 
-    def __init__(self, store: Store, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._store = store
-
     async def _run(self, request: object) -> Result[Any]:
         from trio_agents.store import Bound, Stopped
         from trio_agents.store._bound import binding_of
         from trio_agents.store._queue import retry
         from trio_agents.store._worker import Worker
 
+        assert self._store is not None
         asked = _structure(request, _Keyed, '{"key": ..., "input": ...}, or with "decisions"')
         binding = binding_of(self._store.bind(self._flow, asked.key))
         binding = binding.with_defaults(**self._options | {"owner": asked.owner})
@@ -268,9 +264,6 @@ class _StoredAttempt(_Attempt):
         binding, is_asked_for = binding_of(key), not (is_retry or asked.decisions)
         return await submit(binding, Order(None, binding.defaults), revives=is_asked_for)
 
-    def _to_resume(self, snapshot: Snapshot) -> None:
-        return None
-
 
 def _mute_heartbeats() -> None:
     """Make ``heartbeat()`` do nothing in this task and below it.
@@ -286,9 +279,8 @@ def _mute_heartbeats() -> None:
 
 def _read(request: object, flow: Stage[Any, Any]) -> object:
     """The input or the snapshot that ``request`` stands for."""
-    resumes = isinstance(request, dict) and "snapshot" in request
     forms = '{"input": ...}, or {"snapshot": ..., "decisions": {...}}'
-    if not resumes:
+    if not (isinstance(request, dict) and "snapshot" in request):
         return _input(_structure(request, _Begin, forms).input, flow)
     asked = _structure(request, _Resume, forms)
     return functools.reduce(_decide, asked.decisions.items(), _load(asked.snapshot))
@@ -296,21 +288,18 @@ def _read(request: object, flow: Stage[Any, Any]) -> object:
 
 def _structure(request: object, kind: type[T], forms: str) -> T:
     try:
-        asked: T = structure(STRICT, request, kind)
+        return cast(T, structure(STRICT, request, kind))
     except Invalid as error:
-        raise CompositionError(
-            f"The activity's argument is invalid: {error}. Give {forms}."
-        ) from None
-    return asked
+        fault = f"The activity's argument is invalid: {error}. Give {forms}."
+        raise CompositionError(fault) from None
 
 
 def _input(data: object, flow: Stage[Any, Any]) -> object:
+    node = node_of(flow)
     try:
-        return structure(STRICT, data, node_of(flow).accepts)
+        return structure(STRICT, data, node.accepts)
     except Invalid as error:
-        raise CompositionError(
-            f"The input does not fit {node_of(flow).label!r}: {error}."
-        ) from None
+        raise CompositionError(f"The input does not fit {node.label!r}: {error}.") from None
 
 
 def _decide(paused: Snapshot | Bound[Any, Any], item: tuple[str, object]) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import trio
 
-from trio_agents import Context
+from trio_agents import BudgetExceeded, CompositionError, Context, File, ProviderError, Usage
 from trio_agents._convert import jsontext
 from trio_agents._services.jobs import (
     LIFETIME,
@@ -31,24 +31,10 @@ from trio_agents._services.remote import account_of
 from trio_agents._services.sources import Need, SourceBlock
 from trio_agents._services.tasks import MUST_WAIT, SharedTasks, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
-from trio_agents._values.errors import BudgetExceeded, CompositionError, ProviderError
-from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Text, Thinking, ToolCall
-from trio_agents._values.requests import (
-    CallDelta,
-    CaughtCall,
-    Emit,
-    Model,
-    ReasoningDelta,
-    Reply,
-    Request,
-    Stop,
-    TextDelta,
-    Through,
-    origin,
-)
+from trio_agents._values.requests import CaughtCall, Emit, Stop, Through, origin
 from trio_agents._values.stored import from_stored, to_stored
-from trio_agents._values.usage import Usage
+from trio_agents.models import CallDelta, Model, ReasoningDelta, Reply, Request, TextDelta
 from trio_agents.models._shared.encoding import in_batches
 from trio_agents.models._shared.services import HOUR
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 import attrs
 import trio
 
-from trio_agents import Context, Snapshot
+from trio_agents import AgentError, CompositionError, Context, ProviderError, Snapshot
 from trio_agents._nursery import open_nursery, raise_first
 from trio_agents._services.remote import (
     Creation,
@@ -23,7 +23,6 @@ from trio_agents._services.remote import (
     release_all,
 )
 from trio_agents._services.tasks import SharedTasks, cleaning_up, logger, own_copy
-from trio_agents._values.errors import AgentError, CompositionError, ProviderError
 from trio_agents._values.requests import Job, Model
 from trio_agents.models._shared.services import (
     DAY,

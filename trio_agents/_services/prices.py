@@ -13,20 +13,9 @@ from typing import Any
 import attrs
 import trio
 
-from trio_agents import Context
-from trio_agents._values.errors import CompositionError
+from trio_agents import CompositionError, Context, Reply, Request, Usage
 from trio_agents._values.files import File, kind_of
-from trio_agents._values.requests import (
-    CaughtCall,
-    Delta,
-    Emit,
-    Model,
-    Reply,
-    Request,
-    Respond,
-    origin,
-)
-from trio_agents._values.usage import Usage
+from trio_agents._values.requests import CaughtCall, Delta, Emit, Model, Respond, origin
 from trio_agents._values.wording import transcribe
 from trio_agents.models._shared.attachments import files_in, size_of
 from trio_agents.models._shared.base import HTTPModel, Innards

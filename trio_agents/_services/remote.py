@@ -12,12 +12,10 @@ from typing import Generic, TypeAlias, TypeVar
 import attrs
 import trio
 
-from trio_agents import Context
+from trio_agents import Context, ProviderError
 from trio_agents._nursery import finishing, open_nursery
 from trio_agents._services.tasks import cleaning_up, logger
-from trio_agents._values.errors import ProviderError
-from trio_agents._values.requests import Model
-from trio_agents.models import OpenAIChat
+from trio_agents.models import Model, OpenAIChat
 from trio_agents.models._anthropic.services import AnthropicAccount
 from trio_agents.models._gemini.services import GeminiAccount
 from trio_agents.models._openai.services import OpenAIAccount
@@ -58,12 +56,11 @@ def account_of(model: Model) -> Account | None:
     return None if isinstance(model, OpenAIChat) and account.is_named else account
 
 
+@attrs.define(eq=False, auto_exc=True)
 class InDoubt(Exception):
     """The reply was lost, and so was any way to tell whether the provider acted."""
 
-    def __init__(self, error: ProviderError) -> None:
-        super().__init__(error)
-        self.error = error
+    error: ProviderError
 
 
 def new_tag() -> str:
@@ -255,8 +252,5 @@ async def release_all(files: Iterable[RemoteFile], holder: Hashable) -> None:
 
 
 def _known() -> weakref.WeakValueDictionary[tuple[str, str], RemoteFile]:
-    try:
-        return _KNOWN.get()
-    except LookupError:
-        _KNOWN.set(weakref.WeakValueDictionary())
-        return _KNOWN.get()
+    _KNOWN.set(_KNOWN.get(weakref.WeakValueDictionary()))
+    return _KNOWN.get()

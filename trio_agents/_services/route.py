@@ -12,7 +12,7 @@ from decimal import Decimal
 
 import attrs
 
-from trio_agents import Context, Middleware, Snapshot
+from trio_agents import CompositionError, Context, File, Middleware, Snapshot, Usage
 from trio_agents._extras import needs_extra
 from trio_agents._services import jobs
 from trio_agents._services.batch import BatchBlock, Delivery
@@ -20,10 +20,7 @@ from trio_agents._services.prices import PriceList, checked_rates
 from trio_agents._services.remote import release_all
 from trio_agents._services.sources import Source, SourceBlock
 from trio_agents._values.checks import OVERRIDES, seconds
-from trio_agents._values.errors import CompositionError
-from trio_agents._values.files import File
 from trio_agents._values.requests import Emit, Model, Reply, Request, Respond, Through, ask_model
-from trio_agents._values.usage import Usage
 from trio_agents.models._shared.base import HTTPModel
 
 

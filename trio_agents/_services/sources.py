@@ -19,12 +19,11 @@ from pathlib import Path
 import attrs
 import trio
 
-from trio_agents import Context
+from trio_agents import CompositionError, Context, ProviderError
 from trio_agents._convert import jsontext
 from trio_agents._services.remote import RemoteFile, account_of
 from trio_agents._services.tasks import SharedTasks, logger, mark_unsent, own_copy
 from trio_agents._values.checks import refuse_under_override
-from trio_agents._values.errors import CompositionError, ProviderError
 from trio_agents._values.files import File, media_type_of
 from trio_agents._values.messages import SystemMessage, UserMessage
 from trio_agents._values.requests import Delta, Emit, Reply, Request, Respond, origin

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import json
 import re
@@ -11,7 +12,6 @@ from typing import Any
 from uuid import UUID
 
 import attrs
-import msgspec
 import sqlalchemy as sa
 import trio
 
@@ -21,7 +21,7 @@ from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._input import input_of, rulings_in
 from trio_agents.a2a._parts import text_of
 from trio_agents.a2a._tasks import CHANGED, Service
-from trio_agents.a2a._wire import Code, Part, Rejected, State
+from trio_agents.a2a._wire import Code, LastWord, Part, Rejected, State
 from trio_agents.store._binding import Binding
 from trio_agents.store._database import Work
 from trio_agents.store._log import read_events
@@ -36,6 +36,8 @@ UNGUESSABLE = 20
 """An id that a caller has made with so many characters is taken to be random."""
 
 _ANSWER = "answer"
+_PAGE_SIZE = 50
+_PAGE_TOKEN = re.compile("[0-9a-f.]{21,}")
 _OUR_CONTEXT_ID = re.compile("context-[0-9a-f-]{36}")
 # By a run's state. `_TASKS` works out "served", and `_work` adds "passed" and the last two.
 _STATES = {
@@ -57,15 +59,8 @@ _TASKS = f"""SELECT r.text, k.text AS key, r.topic, r.attempts, {CHANGED} AS cha
 Tell = Callable[[wire.Update], Awaitable[None]]
 
 
-class Ending(wire.Object):
-    """What the caller is told of a run that has ended or paused. Its JSON is the run's outcome."""
-
-    message: wire.Message | None = None
-    answer: list[Part] = msgspec.field(default_factory=list)
-
-
 @attrs.define(eq=False)
-class Task:
+class TaskView:
     """A task as it stood when it was read."""
 
     id: str
@@ -109,7 +104,7 @@ class Task:
         self.state = State.WORKING
         return self._report()
 
-    def updates_to(self, later: Task) -> list[wire.Update]:
+    def updates_to(self, later: TaskView) -> list[wire.Update]:
         """What a stream that has shown this needs, to show that."""
         if (self.state, self.changed) == (later.state, later.changed):
             return []
@@ -137,7 +132,7 @@ class Task:
 
 
 @attrs.define(eq=False, repr=False)
-class Account:
+class CallerTasks:
     """The tasks of one request's caller. Strangers share theirs, and only ids keep them apart."""
 
     service: Service
@@ -145,7 +140,7 @@ class Account:
     owner: str | None = None
     address: str = ""
     """A stranger's, so that two who have copied one example do not get one task."""
-    sent_to: Task | None = None
+    sent_to: TaskView | None = None
     """The task that has this request's message, whether or not that was a repeat."""
 
     @property
@@ -164,7 +159,7 @@ class Account:
                 f"process knows it again. Return its id, in place of a {type(caller).__name__}."
             )
 
-    async def find(self, id: str, history: bool = True) -> Task:
+    async def find(self, id: str, history: bool = True) -> TaskView:
         """A history can hold many megabytes, so it is not read without need."""
         database = self.service.binding.database
         task = await database.transact(lambda c: self._read(c, id, history), atomic=False)
@@ -172,7 +167,7 @@ class Account:
             raise wire.no_task()
         return task
 
-    async def get(self, id: str) -> Task:
+    async def get(self, id: str) -> TaskView:
         """Like `find`, but with what its run has said so far."""
         task = await self.find(id)
         if task.state is State.WORKING:
@@ -182,21 +177,32 @@ class Account:
                     task.take(event)
         return task
 
-    async def listed(self, params: wire.ListParams) -> list[tuple[str, str]]:
-        """Those that fit, newest first: for each, a text that sorts like that, and its id."""
-        after = params.status_timestamp_after
+    async def page(self, params: wire.ListParams) -> dict[str, Any]:
+        """Those that fit, newest first. A page's token is its last task's place in that order."""
+        if params.page_token and not _PAGE_TOKEN.fullmatch(params.page_token):
+            raise Rejected("The pageToken is not one that we gave.")
+        after, size = params.status_timestamp_after, params.page_size or _PAGE_SIZE
         topic = self._topic(params.context_id) if params.context_id else None
-        rows = await self.service.query(_TASKS.format(more=""), party=self.party)
-        found = [
-            (f"{row.changed:020.6f}{row.text.hex()}", to_text(row.text))
-            for row in rows
+        query = _TASKS.format(more="")
+        found = {
+            f"{row.changed:020.6f}{row.text.hex()}": to_text(row.text)
+            for row in (await self.service.query(query, party=self.party) if self.name else [])
             if topic in (None, row.topic)
             and params.status in (None, State.UNSPECIFIED, _STATES[row.state])
             and (after is None or datetime.fromtimestamp(row.changed, UTC) >= after)
-        ]
-        return sorted(found, reverse=True)
+        }
+        rest = [at for at in sorted(found)[::-1] if not params.page_token or at < params.page_token]
+        # With no length given there is no history, which could hold every file that was sent.
+        length, artifacts = params.history_length or 0, bool(params.include_artifacts)
+        tasks = []
+        for place in rest[:size]:
+            with contextlib.suppress(Rejected):  # it has just been forgotten
+                task = await self.find(found[place], history=length > 0)
+                tasks.append(task.shown(length, artifacts=artifacts))
+        token = rest[size - 1] if len(rest) > size else ""
+        return {"tasks": tasks, "nextPageToken": token, "pageSize": size, "totalSize": len(found)}
 
-    async def settled(self, task: Task) -> Task:
+    async def settled(self, task: TaskView) -> TaskView:
         """Wait until it does no more work."""
         while task.state not in wire.SETTLED:
             async with task.watch(wants_log=False).open() as watch:
@@ -204,7 +210,7 @@ class Account:
             task = await self.find(task.id)
         return task
 
-    async def follow(self, task: Task, until: frozenset[State], tell: Tell) -> None:
+    async def follow(self, task: TaskView, until: frozenset[State], tell: Tell) -> None:
         """Tell each update, until it has one of those states."""
         database, key = task.binding.database, task.binding.id
         bell = None
@@ -221,11 +227,11 @@ class Account:
             for update in earlier.updates_to(task):
                 await tell(update)
 
-    async def stop(self, task: Task) -> None:
+    async def stop(self, task: TaskView) -> None:
         """It returns once nothing of the run is left."""
         await stop(task.binding.address, task.id)
 
-    async def stop_unless_wanted(self, task: Task, seconds: float) -> None:
+    async def stop_unless_wanted(self, task: TaskView, seconds: float) -> None:
         """It is wanted if it has a stream, or if its message has come again, to any server.
 
         After a gateway's failure that may take some ``seconds``. The later copy then has the task.
@@ -237,7 +243,7 @@ class Account:
         if is_at_work and now.changed == task.changed and not self.service.streams[task.id]:
             await self.stop(task)
 
-    async def send(self, message: wire.Message) -> Task:
+    async def send(self, message: wire.Message) -> TaskView:
         """Set a task to work on ``message``, unless one has it already that may yet succeed."""
         service = self.service
         content = wire.write([message.parts, message.task_id or ""]).decode()
@@ -260,7 +266,7 @@ class Account:
         with Context.outside():
             variables = contextvars.copy_context()
 
-        def work(connection: sa.Connection) -> Task | None:
+        def work(connection: sa.Connection) -> TaskView | None:
             service.lock(connection)
             # Some programs give every message the id "1", and do not mean it as a repeat.
             if len(message.message_id) >= UNGUESSABLE:
@@ -283,13 +289,13 @@ class Account:
             found.binding.address.ring()
         return found
 
-    def _new_task(self, message: wire.Message) -> Task:
+    def _new_task(self, message: wire.Message) -> TaskView:
         id, context = wire.new_id(), message.context_id or f"context-{wire.new_id()}"
         alone = "" if self.service.binding.flow.converses else id
         binding = self.service.under(f"a2a/{self.party.hex()}/{alone}/{context}")
-        return Task(id, context, binding, 1, State.SUBMITTED, 0, [])
+        return TaskView(id, context, binding, 1, State.SUBMITTED, 0, [])
 
-    def _opening(self, task: Task, message: wire.Message) -> Work[None]:
+    def _opening(self, task: TaskView, message: wire.Message) -> Work[None]:
         """Check a new task's message, and give the step that queues the task."""
         service = self.service
         input_of(message.parts, task.binding.flow.accepts)
@@ -307,7 +313,7 @@ class Account:
 
         return queue
 
-    async def _answering(self, task: Task, message: wire.Message) -> Work[None]:
+    async def _answering(self, task: TaskView, message: wire.Message) -> Work[None]:
         """The same for an answer to a pause. If it is a repeat, that step is never taken."""
         if message.context_id not in (None, "", task.context):
             raise Rejected("This task belongs to another context.")
@@ -332,19 +338,19 @@ class Account:
 
         return queue
 
-    def _read(self, connection: sa.Connection, id: str, history: bool = True) -> Task | None:
+    def _read(self, connection: sa.Connection, id: str, history: bool = True) -> TaskView | None:
         query = _TASKS.format(more=", r.outcome" + ", r.note" * history) + " AND r.id = :id"
         for row in self.service.ask(connection, query, party=self.party, id=id_of(id)):
             key, state = to_text(row.key), _STATES[row.state]
-            ending = Ending()
+            ending = LastWord()
             with reading():
                 said = wire.read(json.loads(row.note), list[wire.Message]) if history else []
                 if row.state == "passed":
                     ending.message = wire.say([Part("The conversation went on.")], row.text.hex())
                 elif row.outcome is not None and state in wire.SETTLED - {State.CANCELED}:
                     last: Any = read_events(row.outcome, {})[0]
-                    ending = wire.read(json.loads(last.output), Ending)
-            return Task(
+                    ending = wire.read(json.loads(last.output), LastWord)
+            return TaskView(
                 id=to_text(row.text),
                 context=key.split("/", 3)[-1],
                 binding=self.service.under(key),

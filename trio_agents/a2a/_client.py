@@ -57,7 +57,7 @@ from trio_agents._values.requests import Emit, Model, Reply, Request, SessionDel
 from trio_agents.a2a import _wire as wire
 from trio_agents.a2a._outcome import Outcome, Report
 from trio_agents.a2a._parts import DATA, digest, file_as_sent, marked, retold, split, text_of
-from trio_agents.a2a._peer import Origin, Peer, Results, find
+from trio_agents.a2a._peer import Peer, Results, find
 from trio_agents.a2a._wire import State
 
 ID_SECONDS = 2.0
@@ -349,7 +349,7 @@ async def connect(
     if parsed is None:
         raise CompositionError("connect() takes the agent's http:// or https:// URL, as a string.")
     checks.whole_number("connect(max_message=)", max_message, least=1)
-    peer = await find(Origin.of(parsed, checked_headers(headers), max_message))
+    peer = await find(parsed, checked_headers(headers), max_message)
     remote = RemoteModel(peer)
     if name is None:
         name = " ".join(peer.card.name.split())[:_MAX_NAME] or "remote"

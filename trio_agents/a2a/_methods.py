@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
@@ -14,7 +13,7 @@ from trio_agents._asgi import STALL_SECONDS, AsgiClient
 from trio_agents._convert import jsontext
 from trio_agents._values.callbacks import call
 from trio_agents.a2a import _wire as wire
-from trio_agents.a2a._account import UNGUESSABLE, Account, Task
+from trio_agents.a2a._account import UNGUESSABLE, CallerTasks, TaskView
 from trio_agents.a2a._input import check_message
 from trio_agents.a2a._parts import JSON_TYPE
 from trio_agents.a2a._tasks import LOG, Service
@@ -27,9 +26,7 @@ T = TypeVar("T")
 MAX_REQUEST = 32 << 20
 MAX_WATCHERS = 100
 RETRY_SECONDS = 5.0
-_PAGE_SIZE = 50
 _EARLY_SECONDS = 15
-_PAGE_TOKEN = re.compile("[0-9a-f.]{21,}")
 _LOOPBACK = ("127.0.0.1", "::1")
 _PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded")
 _PUSH_METHOD = re.compile("(Create|Get|List|Delete)TaskPushNotificationConfigs?")
@@ -40,7 +37,7 @@ class RpcRequest:
 
     def __init__(self, service: Service, client: AsgiClient) -> None:
         self._client = client
-        self._account = Account(service)
+        self._account = CallerTasks(service)
         self._id: str | int | float | None = None
         self._has_answered = False
         self._is_streaming = False
@@ -88,28 +85,25 @@ class RpcRequest:
         # A web page can post any other type to any server, without the server's leave.
         media_type = client.header("content-type").partition(";")[0].strip().lower()
         if media_type not in (JSON_TYPE, "application/a2a+json"):
-            raise Rejected(
-                f"The Content-Type must be {JSON_TYPE}.", Code.CONTENT_TYPE_NOT_SUPPORTED
-            )
+            reason = f"The Content-Type must be {JSON_TYPE}."
+            raise Rejected(reason, Code.CONTENT_TYPE_NOT_SUPPORTED)
         try:
             request = jsontext.loads(body)
         except ValueError as error:
             raise Rejected(f"The request is not JSON: {error!s:.200}", Code.PARSE_ERROR) from None
-        match request:
-            case {"id": str() | int() | float() as id} if len(str(id)) <= 1000:
-                self._id = id
-        match request:
-            case {"jsonrpc": "2.0", "method": str(method)} if self._id is not None:
-                pass
-            case _:
-                reason = 'A request needs "jsonrpc": "2.0", an "id" and a "method".'
-                raise Rejected(reason, Code.INVALID_REQUEST)
+        fields = request if isinstance(request, dict) else {}
+        id, method = fields.get("id"), fields.get("method")
+        if isinstance(id, str | int | float) and len(str(id)) <= 1000:
+            self._id = id
+        if self._id is None or fields.get("jsonrpc") != "2.0" or not isinstance(method, str):
+            reason = 'A request needs "jsonrpc": "2.0", an "id" and a "method".'
+            raise Rejected(reason, Code.INVALID_REQUEST)
         query = parse_qs(client.scope.get("query_string", b"").decode("latin-1"))
         version = client.header(wire.VERSION_HEADER) or query.get("A2A-Version", ["0.3"])[0]
         if not wire.is_our_version(version):
             reason = f"This agent speaks A2A {wire.VERSION} alone. Set the header A2A-Version."
             raise Rejected(reason, Code.VERSION_NOT_SUPPORTED)
-        return method, request.get("params") or {}
+        return method, fields.get("params") or {}
 
     async def _answer(self, result: object) -> None:
         self._has_answered = self._has_answered or not self._client.is_gone
@@ -138,7 +132,7 @@ class RpcRequest:
                 asked = _read(params, wire.TaskParams)
                 await self._answer((await account.get(asked.id)).shown(asked.history_length))
             case "ListTasks":
-                await self._answer(await self._list(_read(params, wire.ListParams)))
+                await self._answer(await account.page(_read(params, wire.ListParams)))
             case "CancelTask":
                 await self._cancel(_read(params, wire.TaskParams).id)
             case "SubscribeToTask":
@@ -159,7 +153,7 @@ class RpcRequest:
         if configuration.task_push_notification_config:
             raise _no_push()
         self._check_context_id(params.message)
-        task: Task | None = None
+        task: TaskView | None = None
         began = trio.current_time()
 
         async def work() -> None:
@@ -185,7 +179,7 @@ class RpcRequest:
         if account.sent_to and has_left_early and self._client.header(wire.TIED_HEADER):
             await account.stop_unless_wanted(account.sent_to, RETRY_SECONDS)
 
-    async def _stream(self, task: Task, until: frozenset[State], history: int | None) -> None:
+    async def _stream(self, task: TaskView, until: frozenset[State], history: int | None) -> None:
         streams = self._account.service.streams
         if streams[task.id] >= MAX_WATCHERS:
             raise wire.busy(f"This task already has {MAX_WATCHERS} streams.")
@@ -210,22 +204,6 @@ class RpcRequest:
             raise Rejected("This task has ended already.", Code.TASK_NOT_CANCELABLE)
         await self._answer(task.shown())
 
-    async def _list(self, params: wire.ListParams) -> dict[str, Any]:
-        if params.page_token and not _PAGE_TOKEN.fullmatch(params.page_token):
-            raise Rejected("The pageToken is not one that we gave.")
-        found = await self._account.listed(params) if self._account.name else []
-        rest = [each for each in found if not params.page_token or each[0] < params.page_token]
-        size = params.page_size or _PAGE_SIZE
-        # With no length given there is no history, which could hold every file that was sent.
-        length, artifacts = params.history_length or 0, bool(params.include_artifacts)
-        tasks = []
-        for _, id in rest[:size]:
-            with contextlib.suppress(Rejected):  # it has just been forgotten
-                task = await self._account.find(id, history=length > 0)
-                tasks.append(task.shown(length, artifacts=artifacts))
-        token = rest[size - 1][0] if len(rest) > size else ""
-        return {"tasks": tasks, "nextPageToken": token, "pageSize": size, "totalSize": len(found)}
-
     def _check_context_id(self, message: wire.Message) -> None:
         """Two strangers who both chose ``"1"`` would share a conversation."""
         is_short = 0 < len(message.context_id or "") < UNGUESSABLE
@@ -240,8 +218,7 @@ class RpcRequest:
         return named.partition(",")[0] or named
 
     def _host(self) -> str:
-        host: str = (self._client.scope.get("client") or [""])[0]
-        return host
+        return str((self._client.scope.get("client") or [""])[0])
 
 
 def _read(params: object, kind: type[T]) -> T:

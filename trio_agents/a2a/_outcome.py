@@ -7,7 +7,6 @@ may come in pieces or be replaced. If it has none, the answer is its last messag
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import msgspec
@@ -67,12 +66,11 @@ class Outcome:
 
     def answer(self) -> list[Text | Opaque]:
         """The parts of our reply. A file is `Opaque`. Raises `ValueError` for a damaged one."""
-        pieces: list[Text | Opaque] = []
         message = self._answering_message()
         if message is not None:
-            pieces += _pieces([message.parts], "\n")
+            pieces = list(_pieces([message.parts], "\n"))
         else:
-            pieces += _pieces(list(self._artifacts.values()), "")
+            pieces = list(_pieces(list(self._artifacts.values()), ""))
         is_pause = message is not None and (message.metadata or {}).get(wire.PAUSED)
         if self.state is State.AUTH_REQUIRED or (self.state is State.INPUT_REQUIRED and is_pause):
             pieces.append(Opaque({"blocked": self.state.value}))
@@ -148,8 +146,7 @@ def _pieces(groups: list[list[Part]], separator: str) -> Iterator[Text | Opaque]
             words = []
             if has_file(part):
                 file_as_sent(part)  # so that a damaged one never enters the conversation
-                stored: dict[str, Any] = msgspec.to_builtins(part)
-                yield Opaque({"file": stored})
+                yield Opaque({"file": msgspec.to_builtins(part)})
             elif has_data(part):
                 yield Text(jsontext.dumps(part.data).decode(), native=DATA)
     if any(words):

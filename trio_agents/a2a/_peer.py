@@ -10,7 +10,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import httpx2
@@ -28,20 +28,15 @@ T = TypeVar("T")
 
 _CARD_SECONDS = 30.0
 _CARD_LIMITS = Limits(response_bytes=1 << 20)
+_NO_TIMEOUTS = Limits(read_timeout=math.inf, progress_timeout=math.inf)
 _HEADERS = {"accept": "application/json", wire.VERSION_HEADER: wire.VERSION}
 _TOO_LATE = (wire.Code.TASK_NOT_FOUND, wire.Code.TASK_NOT_CANCELABLE)
 _MAYBE_FORGOTTEN = (wire.Code.TASK_NOT_FOUND, wire.Code.INVALID_PARAMS)
+_IF_FORGOTTEN = "\nIf it has lost an earlier conversation, pass continuation.portable()."
 
 
 class Origin(Server):
     """What the user gave: a URL, and the headers that are for its origin alone."""
-
-    @classmethod
-    def of(cls, url: httpx2.URL, headers: Mapping[str, str], max_message: int) -> Self:
-        sizes = Limits(event_bytes=max_message, response_bytes=max_message)
-        return cls(
-            url, headers, attrs.evolve(sizes, read_timeout=math.inf, progress_timeout=math.inf)
-        )
 
     @property
     def address(self) -> str:
@@ -148,20 +143,19 @@ class Results:
                 said = blank(str(error.get("message")), self.response.secrets)
                 what = f"refused the request, with the code {code}: {said:.2000}"
                 if code in _MAYBE_FORGOTTEN:
-                    what += (
-                        "\nIf it has lost an earlier conversation, pass continuation.portable()."
-                    )
+                    what += _IF_FORGOTTEN
                 raise self._origin.error(what, retryable=code == wire.Code.INTERNAL_ERROR)
             case {"result": result}:
                 return result
         raise ValueError("a response has neither a result nor an error")
 
 
-async def find(origin: Origin) -> Peer:
+async def find(url: httpx2.URL, headers: Mapping[str, str], max_message: int) -> Peer:
     """Read the agent's card, and choose where to call it."""
+    limits = attrs.evolve(_NO_TIMEOUTS, event_bytes=max_message, response_bytes=max_message)
+    origin = Origin(url, headers, limits)
     with trio.move_on_after(_CARD_SECONDS):
-        card = await _read_card(origin)
-        return _choose(origin, card)
+        return _choose(origin, await _read_card(origin))
     raise origin.error(f"did not give its card within {_CARD_SECONDS:g} s.", retryable=True)
 
 

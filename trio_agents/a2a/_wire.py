@@ -81,7 +81,7 @@ def no_task() -> Rejected:
 
 
 class Object(msgspec.Struct, rename="camel", omit_defaults=True):
-    pass
+    """Its fields are in camel case on the wire, and left out if they have their defaults."""
 
 
 class Part(Object):
@@ -147,6 +147,13 @@ class Update(Object):
     message: Message | None = None
     status_update: StatusUpdate | None = None
     artifact_update: ArtifactUpdate | None = None
+
+
+class LastWord(Object):
+    """Not A2A's: what our server tells of a run that has ended or paused, as the store keeps it."""
+
+    message: Message | None = None
+    answer: list[Part] = []
 
 
 Count = Annotated[int, msgspec.Meta(ge=0)]

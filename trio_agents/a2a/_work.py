@@ -28,11 +28,10 @@ from trio_agents._values.messages import AssistantMessage
 from trio_agents._values.usage import NO_USAGE
 from trio_agents.a2a import _tasks
 from trio_agents.a2a import _wire as wire
-from trio_agents.a2a._account import Ending
 from trio_agents.a2a._input import HOW_TO_ANSWER, input_of, schema_of_answer
 from trio_agents.a2a._parts import JSON_TYPE, marked, size_of, to_parts
 from trio_agents.a2a._tasks import LOG, Service
-from trio_agents.a2a._wire import Part
+from trio_agents.a2a._wire import LastWord, Part
 from trio_agents.store import DatabaseFault, Store
 from trio_agents.store._bound import binding_of
 from trio_agents.store._log import Log, is_step
@@ -155,7 +154,7 @@ class _TaskRun(EdgeRun):
         if not isinstance(error, Blocked | ToolError):
             LOG.error("The task %s failed", self.claim.run_id, exc_info=error)
 
-    def _question(self, pending: Sequence[PendingCall]) -> Ending:
+    def _question(self, pending: Sequence[PendingCall]) -> LastWord:
         parts = [Part("This task waits for an approval, which its caller may not give.")]
         if self._service.approvals:
             calls = [
@@ -169,18 +168,18 @@ class _TaskRun(EdgeRun):
             parts = [Part(words), Part(data={"pending": calls}, media_type=JSON_TYPE)]
         message = wire.say(parts)
         message.metadata = {wire.PAUSED: True}
-        return Ending(message)
+        return LastWord(message)
 
 
-def _saying(text: str) -> Ending:
-    return Ending(wire.say([Part(well_formed(text))]))
+def _saying(text: str) -> LastWord:
+    return LastWord(wire.say([Part(well_formed(text))]))
 
 
 class _Bounds(Middleware):
     """Around the whole flow. It takes the output, so the store never has to convert that."""
 
     def __init__(self) -> None:
-        self.ending = Ending()
+        self.ending = LastWord()
         self._sent = 0
         self._scope = trio.CancelScope()
 
@@ -202,9 +201,9 @@ class _Bounds(Middleware):
         with trio.move_on_after(_tasks.RUN_SECONDS) as self._scope:
             output = await proceed(input)
             if isinstance(output, AssistantMessage):
-                self.ending = Ending(wire.say(parts := to_parts(marked(output.text))))
+                self.ending = LastWord(wire.say(parts := to_parts(marked(output.text))))
             else:
-                self.ending = Ending(answer=(parts := to_parts(marked(output))))
+                self.ending = LastWord(answer=(parts := to_parts(marked(output))))
             if self.allows(parts):
                 return
         if self._sent > _tasks.MAX_OUTPUT:
@@ -222,7 +221,7 @@ class _Bounds(Middleware):
 class TaskLog(Log):
     """The start of the flow, and a `Progress` for each piece of the answer and each status message.
 
-    So nothing private is in it, and it is as bounded as what is sent. `Task.take` reads it.
+    So nothing private is in it, and it is as bounded as what is sent. `TaskView.take` reads it.
     """
 
     def __init__(self, claim: Claim, bounds: _Bounds, gives_text: bool) -> None:

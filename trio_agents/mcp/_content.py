@@ -43,10 +43,9 @@ def from_resource(result: types.ReadResourceResult) -> object:
 def to_result(output: object) -> types.CallToolResult:
     """A stage's output as a tool's result. Raises `TypeError` if JSON cannot hold it."""
     blocks = [_to_block(part) for part in result_content(output)]
+    is_data = not isinstance(output, str | Text)
     match blocks:
-        case [types.TextContent(text=text)] if text[:1] == "{" and not isinstance(
-            output, str | Text
-        ):
+        case [types.TextContent(text=text)] if is_data and text.startswith("{"):
             return types.CallToolResult(content=blocks, structured_content=json.loads(text))
     return types.CallToolResult(content=blocks)
 

@@ -39,11 +39,11 @@ Answer = types.JSONRPCResponse | types.JSONRPCError
 
 
 class _SessionLost(ProviderError):
-    pass
+    """The server refused a request without running it, so it may be sent again."""
 
 
 class _LoginFailed(ProviderError):
-    pass
+    """The user's ``auth=`` raised."""
 
 
 class _McpEndpoint(Server):

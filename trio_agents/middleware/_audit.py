@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import hmac
 import json
@@ -114,9 +115,7 @@ class Audit(Middleware):
             raise
 
     def _append(self, entries: Sequence[dict[str, Any]]) -> None:
-        def private(path: str, flags: int) -> int:
-            return os.open(path, flags, 0o600)
-
+        private = functools.partial(os.open, mode=0o600)
         with (
             open(self._path, "a+b", opener=private) as file,
             _locked(file, trio.from_thread.check_cancelled),

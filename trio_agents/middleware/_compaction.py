@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
+from typing import Any, TypeGuard
 
 import attrs
 import trio
@@ -75,7 +76,7 @@ class Compaction(Middleware):
     async def stage(
         self, ctx: Context, input: object, proceed: Callable[[object], Awaitable[object]]
     ) -> object:
-        token = _ARCHIVE.set(Archive(ctx) if _has_history(ctx.stage) else None)
+        token = _ARCHIVE.set(Archive(ctx) if has_history(ctx.stage) else None)
         try:
             return await proceed(input)
         finally:
@@ -93,7 +94,7 @@ class Compaction(Middleware):
     async def request(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        if not _has_history(ctx.stage):
+        if not has_history(ctx.stage):
             return await proceed(request)
         archive = Archive(ctx, bool(request.tools))
         request = _offering(archive, request)
@@ -151,7 +152,7 @@ class Compaction(Middleware):
         return _with(request, [*system, *summary, *task, *messages[cut:]])
 
 
-def _has_history(stage: object) -> bool:
+def has_history(stage: object) -> TypeGuard[Agent[Any, Any]]:
     """A coding CLI and a remote agent keep their own."""
     return isinstance(stage, Agent) and getattr(stage.model, "takes_tools", True)
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 import attrs
 
 from trio_agents import (
-    Agent,
     CompositionError,
     Context,
     Middleware,
@@ -19,6 +18,7 @@ from trio_agents import (
 from trio_agents._nursery import raise_first
 from trio_agents._values.callbacks import call, check_callable
 from trio_agents._values.requests import origin
+from trio_agents.middleware._compaction import has_history
 from trio_agents.models import Model
 from trio_agents.models._shared.vendors import resolve
 
@@ -55,8 +55,7 @@ class Failover(Middleware):
     async def request(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        # No model can take the place of a coding CLI, or of a remote agent.
-        if not (isinstance(ctx.stage, Agent) and getattr(ctx.stage.model, "takes_tools", True)):
+        if not has_history(ctx.stage):  # no model can stand in for a coding CLI or a remote agent
             return await proceed(request)
         errors: list[ProviderError] = []
         for model in [request.model, *(m for m in self._models if m is not request.model)]:
