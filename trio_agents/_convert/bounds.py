@@ -14,7 +14,7 @@ from typing import Any, get_args, get_origin
 from trio_agents._convert.annotations import QUALIFIERS, alternatives, is_array, is_mapping, layers
 
 # An escaped backslash, which stays; a class and a hyphen that makes no range; any escaped sign.
-_LOOSE_SIGN = re.compile(r"(\\\\)|(\\[wdsWDS]|\\[pP]\{[\w=]+\})-|\\[ -/:-@\[-`{-~]")
+_LOOSE_SIGN = r"(\\\\)|(\\[wdsWDS]|\\[pP]\{[\w=]+\})-|\\[ -/:-@\[-`{-~]"
 
 
 def _is_multiple(value: Any, step: Any) -> bool:
@@ -44,7 +44,7 @@ def schema_pattern(pattern: str) -> Callable[[str], object]:
     """
     import regress
 
-    strict = _LOOSE_SIGN.sub(lambda m: m[1] or f"{m[2] or ''}\\x{ord(m[0][-1]):02x}", pattern)
+    strict = re.sub(_LOOSE_SIGN, lambda m: m[1] or f"{m[2] or ''}\\x{ord(m[0][-1]):02x}", pattern)
     try:
         return regress.Regex(strict, "u").find
     except regress.RegressError:

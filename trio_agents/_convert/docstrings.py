@@ -13,18 +13,17 @@ from collections.abc import Collection
 
 from trio_agents._convert import annotations as kinds
 
+# The patterns are left for `re` to compile and keep, so that a program with no tools never does.
 _TITLES = "args|arguments|params|attributes|fields|(other )?parameters|keyword arg(ument)?s"
-_HEADING = re.compile(rf"({_TITLES}):?", re.IGNORECASE)
-_UNDERLINE = re.compile("-{3,}")
+_HEADING = f"(?i)({_TITLES}):?"
+_UNDERLINE = "-{3,}"
 
 # The first line of an entry. Any further lines are indented under it.
-_GOOGLE = re.compile(r"(?P<names>\w+)\s*(\(.*?\))?\s*:(?P<text>.*)")
-_NUMPY = re.compile(r"(?P<names>\w+(, *\w+)*)\s*(:\s*(\S*$|(?P<text>.*)))?")
-_FIELD = re.compile(
-    r"[:@](param|parameter|arg|argument|key|keyword|[ic]?var)\s+(.*?\s)??(?P<names>\w+)\s*:"
-    r"(?P<text>.*)"
-)
-_FIELD_TYPE = re.compile(r"[:@](var)?type\s+(?P<names>\w+)\s*:.*")
+_GOOGLE = r"(?P<names>\w+)\s*(\(.*?\))?\s*:(?P<text>.*)"
+_NUMPY = r"(?P<names>\w+(, *\w+)*)\s*(:\s*(\S*$|(?P<text>.*)))?"
+_ROLES = "param|parameter|arg|argument|key|keyword|[ic]?var"
+_FIELD = rf"[:@]({_ROLES})\s+(.*?\s)??(?P<names>\w+)\s*:(?P<text>.*)"
+_FIELD_TYPE = r"[:@](var)?type\s+(?P<names>\w+)\s*:.*"
 
 
 def describe(thing: object, names: Collection[str] = ()) -> tuple[str, dict[str, str]]:
@@ -37,14 +36,14 @@ def describe(thing: object, names: Collection[str] = ()) -> tuple[str, dict[str,
     at = 0
     while at < len(lines):
         line = lines[at].strip()
-        is_underlined = at + 1 < len(lines) and _UNDERLINE.fullmatch(lines[at + 1].strip())
+        is_underlined = at + 1 < len(lines) and re.fullmatch(_UNDERLINE, lines[at + 1].strip())
         entry = None if is_underlined else _entry(line, section, names)
         if entry is not None:
             end = _end_of_entry(lines, at)
             for name in _names(entry):
                 notes[name] = " ".join([notes.get(name, ""), _text(entry, lines[at + 1 : end])])
             heading = []
-        elif _HEADING.fullmatch(line):
+        elif re.fullmatch(_HEADING, line):
             section = _NUMPY if is_underlined else _GOOGLE
             end = at + 2 if is_underlined else at + 1
             prose += heading
@@ -74,11 +73,9 @@ def _docstring(thing: object) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _entry(
-    line: str, section: re.Pattern[str] | None, names: Collection[str]
-) -> re.Match[str] | None:
+def _entry(line: str, section: str | None, names: Collection[str]) -> re.Match[str] | None:
     for pattern in filter(None, [_FIELD, _FIELD_TYPE, section]):
-        entry = pattern.fullmatch(line)
+        entry = re.fullmatch(pattern, line)
         if entry and all(name in names for name in _names(entry)):
             return entry
     return None
@@ -89,12 +86,12 @@ def _names(entry: re.Match[str]) -> list[str]:
 
 
 def _text(entry: re.Match[str], rest: list[str]) -> str:
-    if entry.re is _FIELD_TYPE:
+    if entry.re.pattern == _FIELD_TYPE:
         return ""
     # In NumPy's style the first line has the type. A bare one says no more than the schema does,
     # but "int, in cents" or "{'a', 'b'}, optional" may.
     first = entry["text"] or ""
-    if entry.re is _NUMPY and rest:
+    if entry.re.pattern == _NUMPY and rest:
         first = first.removesuffix(", optional")
         first = f"({first})" if "," in first else ""
     return " ".join(" ".join([first, *rest]).split())
