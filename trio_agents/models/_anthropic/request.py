@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import quote
 
 import attrs
 
 from trio_agents._values.errors import CompositionError, ProviderError
-from trio_agents._values.files import File, Kind
+from trio_agents._values.files import READ_BY_ALL, File, Kind
 from trio_agents._values.messages import (
     AssistantMessage,
     Message,
@@ -25,7 +25,7 @@ from trio_agents._values.messages import (
 )
 from trio_agents._values.requests import Request, Settings, ToolSpec, origin
 from trio_agents.models._anthropic.stream import AnthropicDecoder
-from trio_agents.models._shared import attachments, embedding, encoding, failures, schemas
+from trio_agents.models._shared import attachments, encoding, failures, schemas
 from trio_agents.models._shared.base import HTTPModel
 from trio_agents.models._shared.families import Efforts, defers_tools, dialect_of, family_of
 from trio_agents.models._shared.names import wire_name
@@ -39,7 +39,6 @@ _VERTEX_VERSION = "vertex-2023-10-16"
 _FILES_BETA = "files-api-2025-04-14"
 _MAX_TOKENS = 32000  # the API has no default, and every model since 3.7 allows this many
 _ROOM_TO_ANSWER = 3000  # beyond a budget for thinking
-_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 # The oldest version of each, which every model takes.
 _HOSTED = {
     "web_search": "web_search_20250305",
@@ -100,11 +99,14 @@ class Anthropic(HTTPModel):
             path = "/publishers/anthropic/models/count-tokens:rawPredict"
         return (await self._call("POST", path, {"model": self.name} | body))["input_tokens"]
 
-    def _embedder(self, dimensions: int | None) -> embedding.Embedder:
+    def _embed_limits(self) -> NoReturn:
         raise CompositionError(
             "Anthropic has no embeddings. Use another provider's model for them, such as "
             'OpenAI("text-embedding-3-small").'
         )
+
+    async def _embed(self, texts: list[str], dimensions: int | None) -> NoReturn:
+        self._embed_limits()
 
     def _best_way(self, request: Request, schema: schemas.Schema) -> schemas.Way:
         vendor = self._endpoint.vendor
@@ -146,9 +148,8 @@ class Anthropic(HTTPModel):
         cites = self.cite_files and request.output is None  # a schema rules out citations
         turns = _turns(_contents(messages, cites, runs_code, is_lost))
         if runs_code:  # at the end, since cache marks find the files by their places
-            turns[0]["content"] += map(
-                _for_code, filter(_is_seen, attachments.uploads_in(messages))
-            )
+            uploads = attachments.uploads_in(messages)
+            turns[0]["content"] += [_for_code(file) for file in uploads if _is_seen(file)]
         _fit_citations(turns, cites)
         can_defer = defers_tools(self.name) and self._endpoint.vendor == "anthropic"
         tools = _defer(encoding.deferral(request, messages, can_defer), turns)
@@ -337,7 +338,7 @@ def _blocks(parts: Iterable[Text | File], cites: bool, runs_code: bool = False) 
 
 def _is_seen(file: File) -> bool:
     """Whether the model looks at it itself, even when it has code to open it with."""
-    return file.media_type in (*_IMAGES, "application/pdf")
+    return file.media_type in READ_BY_ALL
 
 
 def _is_only_for_code(file: File) -> bool:
@@ -355,18 +356,15 @@ def _block(item: str | File) -> JSON:
     if isinstance(item, attachments.Upload) and item.media_type == "text/plain":
         kinds.append("other")
     kind = attachments.checked_kind(item, "Anthropic", kinds)
-    if kind == "image" and item.media_type not in _IMAGES:
+    if kind == "image" and not _is_seen(item):
         raise attachments.cannot_send(item, "Anthropic")
     if isinstance(item, attachments.Upload):
         source = {"type": "file", "file_id": item.url}
     elif item.url is not None:
         source = {"type": "url", "url": item.url}
     else:
-        source = {
-            "type": "base64",
-            "media_type": item.media_type,
-            "data": attachments.encoded(item),
-        }
+        data = attachments.encoded(item)
+        source = {"type": "base64", "media_type": item.media_type, "data": data}
     if kind == "image":
         return {"type": "image", "source": source}
     return present(type="document", source=source, title=item.name)

@@ -5,17 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trio_agents.models._shared import failures, services
-from trio_agents.models._shared.services import (
-    DAY,
-    HOUR,
-    Account,
-    Content,
-    JobState,
-    Outcome,
-    Put,
-    Remote,
-    checked_id,
-)
+from trio_agents.models._shared.services import Account, Content, JobState, Outcome, Put, Remote
 from trio_agents.models._shared.shapes import JSON
 
 _SHORT_TTL = 300
@@ -26,20 +16,20 @@ class AnthropicAccount(Account):
     JOBS = "/v1/messages/batches"
     AFTER = "after_id"
     UPLOAD_BYTES = 500 * 2**20
-    UPLOAD_SECONDS = (HOUR, 90 * DAY)
+    UPLOAD_SECONDS = (services.HOUR, 90 * services.DAY)
     MAX_REQUESTS = 100_000
     MAX_BYTES = 255_000_000  # 256 MB, less the commas between the requests
 
     async def upload(self, content: Content, tag: str, lifetime: int) -> Remote:
         form = services.form(content, tag, {"expires_in_seconds": lifetime})
-        return Remote(checked_id((await self.create(self.FILES, form))["id"]))
+        return Remote(services.checked_id((await self.create(self.FILES, form))["id"]))
 
     def line(self, number: int, body: bytes) -> bytes:
         return b'{"custom_id":"%d","params":%b}' % (number, body)
 
     async def create_job(self, lines: Sequence[bytes], file: str | None, tag: str) -> str:
         job = await self.create(self.JOBS, services.json_array(b'{"requests":', lines, b"}"))
-        return checked_id(job["id"])
+        return services.checked_id(job["id"])
 
     async def poll(self, id: str) -> JobState:
         job = await self.call("GET", self.path_of_job(id))

@@ -9,7 +9,7 @@ import attrs
 
 from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Stop
-from trio_agents.models._shared.decoder import Decoder, Part, PartialCall, Pieces, with_offsets
+from trio_agents.models._shared.decoder import Block, Decoder, Part, Pieces, with_offsets
 from trio_agents.models._shared.failures import cut_short, from_body, gave_up
 from trio_agents.models._shared.shapes import JSON, citation, count, string, without
 
@@ -23,11 +23,9 @@ _FAILURES = ("schema_enforcement_failed", "server_timeout", "model_context_windo
 
 
 @attrs.define(eq=False, repr=False)
-class _ContentBlock:
-    fields: JSON
-    call: PartialCall | None = None
-    text: Pieces = attrs.field(factory=Pieces)
-    """Its text, its thinking, or a server tool's input."""
+class _ContentBlock(Block):
+    """Its ``text`` may also be its thinking, or a server tool's input."""
+
     more: dict[str, Pieces] = attrs.field(factory=dict)
     """Its other fields that come in pieces."""
 

@@ -22,7 +22,7 @@ from trio_agents._values.messages import (
 )
 from trio_agents._values.requests import Effort, Request, Settings, ToolSpec, origin
 from trio_agents.models._gemini.stream import GeminiDecoder
-from trio_agents.models._shared import attachments, embedding, encoding, schemas
+from trio_agents.models._shared import attachments, encoding, schemas
 from trio_agents.models._shared.base import HTTPModel
 from trio_agents.models._shared.names import wire_name
 from trio_agents.models._shared.shapes import JSON, present, without
@@ -77,19 +77,25 @@ class Gemini(HTTPModel):
             body = {"generateContentRequest": {"model": self._resource} | body}
         return (await self._call("POST", f"{self._lookup_path()}:countTokens", body))["totalTokens"]
 
-    def _embedder(self, dimensions: int | None) -> embedding.Embedder:
+    def _embed_limits(self) -> tuple[int, int]:
+        if not self._endpoint.is_vertex:
+            return 100, _REQUEST_BYTES
+        return (1, _REQUEST_BYTES) if "gemini" in self._lookup_path() else (250, 20_000)
+
+    async def _embed(self, texts: list[str], dimensions: int | None) -> list[Any]:
         path = self._lookup_path()
         options = present(outputDimensionality=dimensions)
-        if self._endpoint.is_vertex:
-            return _vertex_embedder(path, options)
-
-        def encode(texts: list[str]) -> JSON:
-            return {"requests": [{"model": self._resource} | _content(t) | options for t in texts]}
-
-        def decode(answer: JSON) -> list[list[float]]:
+        if not self._endpoint.is_vertex:
+            requests = [{"model": self._resource} | _content(text) | options for text in texts]
+            answer = await self._call("POST", f"{path}:batchEmbedContents", {"requests": requests})
             return [each["values"] for each in answer["embeddings"]]
-
-        return embedding.Embedder(f"{path}:batchEmbedContents", 100, _REQUEST_BYTES, encode, decode)
+        if "gemini" in path:
+            body = _content(texts[0]) | {"embedContentConfig": options}
+            answer = await self._call("POST", f"{path}:embedContent", body)
+            return [_uncut(answer["embedding"], answer)]
+        body = {"instances": [{"content": text} for text in texts], "parameters": options}
+        answer = await self._call("POST", f"{path}:predict", body)
+        return [_uncut(each["embeddings"]) for each in answer["predictions"]]
 
     def _best_way(self, request: Request, schema: schemas.Schema) -> schemas.Way:
         settings = request.settings
@@ -257,24 +263,6 @@ def _duration(seconds: float | None) -> str | None:
     if seconds is None:
         return None
     return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
-
-
-def _vertex_embedder(path: str, options: JSON) -> embedding.Embedder:
-    if "gemini" in path:
-        return embedding.Embedder(
-            path=f"{path}:embedContent",
-            max_texts=1,
-            max_bytes=_REQUEST_BYTES,
-            encode=lambda texts: _content(texts[0]) | {"embedContentConfig": options},
-            decode=lambda answer: [_uncut(answer["embedding"], answer)],
-        )
-    return embedding.Embedder(
-        path=f"{path}:predict",
-        max_texts=250,
-        max_bytes=20_000,
-        encode=lambda texts: {"instances": [{"content": t} for t in texts], "parameters": options},
-        decode=lambda answer: [_uncut(each["embeddings"]) for each in answer["predictions"]],
-    )
 
 
 def _uncut(embedding: JSON, statistics: JSON | None = None) -> Any:

@@ -18,17 +18,7 @@ from trio_agents._values.messages import SystemMessage, UserMessage
 from trio_agents._values.requests import Request
 from trio_agents.models._gemini.request import CACHED, Gemini
 from trio_agents.models._shared import encoding, failures, schemas, services
-from trio_agents.models._shared.services import (
-    DAY,
-    Account,
-    Content,
-    JobState,
-    Outcome,
-    Phase,
-    Put,
-    Remote,
-    checked_id,
-)
+from trio_agents.models._shared.services import Account, Content, JobState, Outcome, Put, Remote
 from trio_agents.models._shared.shapes import JSON, present, without
 
 _CACHES = "cachedContents/"
@@ -38,7 +28,7 @@ _LONGEST_WAIT = 5.0
 _SAME_IN_OPENAPI = ("description", "required", "minimum", "maximum", "minItems", "maxItems")
 _MAX_VALUES = 10_000_000
 _MAX_SCHEMAS = 2000
-_ENDINGS: dict[str, Phase] = {
+_ENDINGS: dict[str, services.Phase] = {
     "SUCCEEDED": "completed",
     "FAILED": "failed",
     "EXPIRED": "expired",
@@ -51,7 +41,7 @@ _HTTP_STATUS |= {11: 400, 12: 501, 13: 500, 14: 503, 15: 500, 16: 401}
 
 class GeminiAccount(Account):
     UPLOAD_BYTES = 2 * 2**30
-    UPLOAD_SECONDS = (2 * DAY, 2 * DAY)
+    UPLOAD_SECONDS = (2 * services.DAY, 2 * services.DAY)
     # Gemini states no count. But the replies come in one JSON document, which has each twice.
     MAX_REQUESTS = 5_000
     MAX_BYTES = 19_900_000  # 20 MB, less what goes around and between the requests
@@ -109,7 +99,7 @@ class GeminiAccount(Account):
     async def cache(self, body: JSON, tag: str, lifetime: int) -> Remote:
         body = body | {"ttl": f"{lifetime}s", "displayName": tag}
         cache = await self.create("/v1beta/cachedContents", body)
-        return Remote(checked_id(cache["name"], _CACHES))
+        return Remote(services.checked_id(cache["name"], _CACHES))
 
     async def find_cache(self, tag: str) -> Remote | None:
         id = await self._find(_CACHES, tag)
@@ -134,7 +124,7 @@ class GeminiAccount(Account):
         target = self.path.rpartition(":")[0] + ":batchGenerateContent"
         before = b'{"batch":{"displayName":"%b","inputConfig":{"requests":{"requests":'
         job = await self.create(target, services.json_array(before % tag.encode(), lines, b"}}}}"))
-        return checked_id(job["name"], _JOBS)
+        return services.checked_id(job["name"], _JOBS)
 
     async def find_job(self, tag: str) -> str | None:
         return await self._find(_JOBS, tag)
@@ -162,7 +152,7 @@ class GeminiAccount(Account):
     async def _find(self, prefix: str, tag: str) -> str | None:
         path = f"/v1beta/{prefix.rstrip('/')}"
         item = await self.search(path, lambda it: it.get("metadata", it).get("displayName") == tag)
-        return None if item is None else checked_id(item["name"], prefix)
+        return None if item is None else services.checked_id(item["name"], prefix)
 
     async def page(self, path: str, cursor: JSON) -> tuple[list[JSON], JSON]:
         page = await self._get_large(f"{path}?{urlencode({'pageSize': 100} | cursor)}")
@@ -179,11 +169,11 @@ class GeminiAccount(Account):
 
 
 def _path(id: str, prefix: str) -> str:
-    return f"/v1beta/{checked_id(id, prefix)}"
+    return f"/v1beta/{services.checked_id(id, prefix)}"
 
 
 def _file(file: JSON) -> Remote:
-    id = checked_id(file["name"], "files/")
+    id = services.checked_id(file["name"], "files/")
     if file.get("state") in ("PROCESSING", "FAILED"):
         return Remote(id)
     return Remote(id, file["uri"])

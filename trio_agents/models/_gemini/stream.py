@@ -11,7 +11,7 @@ import attrs
 from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Stop
 from trio_agents._values.usage import Usage
-from trio_agents.models._shared.decoder import Decoder, Part, PartialCall, Pieces
+from trio_agents.models._shared.decoder import Block, Decoder, Part, PartialCall
 from trio_agents.models._shared.failures import from_body, gave_up
 from trio_agents.models._shared.families import family_of
 from trio_agents.models._shared.shapes import JSON, WRONG_SHAPE, citation, count, string, without
@@ -29,12 +29,10 @@ MAX_RESPONSES = 32
 
 
 @attrs.define(eq=False, repr=False)
-class _TextRun:
+class _TextRun(Block):
     """Text parts that came one after another. One that is signed stays alone."""
 
-    thought: bool
-    fields: JSON
-    text: Pieces = attrs.field(factory=Pieces)
+    thought: bool = False
 
 
 class GeminiDecoder(Decoder):
@@ -147,7 +145,7 @@ class GeminiDecoder(Decoder):
             fields = without(part, "text", "thought") if len(part) > 1 else {}
             thought, run = bool(part.get("thought")), self._found[-1] if self._found else None
             if not isinstance(run, _TextRun) or fields or run.fields or run.thought != thought:
-                self._found.append(run := _TextRun(thought, fields))
+                self._found.append(run := _TextRun(fields, thought=thought))
             (self._think if thought else self._say)(run.text, part["text"])
         elif function := part.get("functionCall"):
             self._found.append(call := self._start_call(function.get("id"), function["name"]))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import base64
 import math
-import operator
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
@@ -21,7 +20,6 @@ from trio_agents.models._shared import schemas
 from trio_agents.models._shared.attachments import check_size, document_sizes
 from trio_agents.models._shared.base import HTTPModel
 from trio_agents.models._shared.decoder import Decoder
-from trio_agents.models._shared.embedding import Embedder
 from trio_agents.models._shared.encoding import check_effort, may_call
 from trio_agents.models._shared.families import OTHER, Family, ServerDialect, dialect_of, family_of
 from trio_agents.models._shared.names import wire_name
@@ -67,23 +65,19 @@ class OpenAIBase(HTTPModel):
     def _lookup_path(self) -> str:
         return f"/models/{quote(self.name, safe='/:')}"
 
-    def _embedder(self, dimensions: int | None) -> Embedder:
-        vendor = self._endpoint.vendor
-        dialect = dialect_of(vendor)
-        path = "/embeddings"
-        decode: Callable[[JSON], Iterable[Iterable[float]]] = _vectors
-        options: JSON = present(**{dialect.dimensions: dimensions})
-        if dialect.base64_vectors:
-            options["encoding_format"] = "base64"
-        if vendor == "ollama":
+    def _embed_limits(self) -> tuple[int, int]:
+        return dialect_of(self._endpoint.vendor).embeds
+
+    async def _embed(self, texts: list[str], dimensions: int | None) -> Any:
+        dialect = dialect_of(self._endpoint.vendor)
+        body = present(model=self.name, input=texts, **{dialect.dimensions: dimensions})
+        if self._endpoint.vendor == "ollama":
             # It embeds the start of a long text, unless told not to, which only its own API can do.
-            path, decode = "/../api/embed", operator.itemgetter("embeddings")
-            options["truncate"] = False
-
-        def encode(texts: list[str]) -> JSON:
-            return {"model": self.name, "input": texts} | options
-
-        return Embedder(path, *dialect.embeds, encode, decode)
+            answer = await self._call("POST", "/../api/embed", body | {"truncate": False})
+            return answer["embeddings"]
+        if dialect.base64_vectors:
+            body["encoding_format"] = "base64"
+        return _vectors(await self._call("POST", "/embeddings", body))
 
 
 def function_of(tool: ToolSpec, *, may_be_strict: bool) -> JSON:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
-
 from trio_agents._convert import jsontext
 from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Stop
 from trio_agents.models._openai.base import OpenAIDecoder, cited
-from trio_agents.models._shared.decoder import Part, PartialCall, Pieces
+from trio_agents.models._shared.decoder import Block, Part, PartialCall, Pieces
 from trio_agents.models._shared.failures import from_body, gave_up
 from trio_agents.models._shared.shapes import JSON, string, without
 
@@ -34,12 +32,6 @@ def detail_key(detail: JSON) -> str:
     return "summary" if detail.get("type") == "reasoning.summary" else "text"
 
 
-@attrs.define(eq=False, repr=False)
-class _Detail:
-    fields: JSON
-    text: Pieces = attrs.field(factory=Pieces)
-
-
 class ChatDecoder(OpenAIDecoder):
     """The proof of completion is a ``finish_reason`` or ``[DONE]``; some servers send only one."""
 
@@ -49,7 +41,7 @@ class ChatDecoder(OpenAIDecoder):
         self._reasoning: dict[str, Pieces] = {}  # by the field that it came in
         self._shown: str | None = None  # the one field that is emitted, as they repeat each other
         self._signed: JSON = {}  # the signature of the reasoning that came in "content"
-        self._details: list[_Detail] = []
+        self._details: list[Block] = []
         self._opaque: list[Opaque] = []
         self._annotations: list[JSON] = []
         self._calls: list[PartialCall] = []
@@ -160,7 +152,7 @@ class ChatDecoder(OpenAIDecoder):
         if self._details and _continues(self._details[-1].fields, piece):
             self._details[-1].fields |= {name: value for name, value in fields.items() if value}
         else:
-            self._details.append(_Detail(fields))
+            self._details.append(Block(fields))
         self._show("details", self._details[-1].text.add(string(piece.get(key))))
 
     def _read_call(self, piece: JSON) -> None:

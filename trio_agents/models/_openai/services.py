@@ -13,30 +13,19 @@ from typing import get_args
 from trio_agents.models._openai.base import BREAKPOINT
 from trio_agents.models._shared import failures, services
 from trio_agents.models._shared.families import FILE_BYTES, family_of
-from trio_agents.models._shared.services import (
-    DAY,
-    HOUR,
-    Account,
-    Content,
-    JobState,
-    Outcome,
-    Phase,
-    Put,
-    Remote,
-    checked_id,
-)
+from trio_agents.models._shared.services import Account, Content, JobState, Outcome, Put, Remote
 from trio_agents.models._shared.shapes import JSON
 
 _TAG = "trio_agents"
-_RESULTS_LIFETIME = 30 * DAY  # the longest, since a paused run may come back late
-_NOT_RUN: dict[str, Phase] = {"batch_expired": "expired", "batch_cancelled": "cancelled"}
+_RESULTS_LIFETIME = 30 * services.DAY  # the longest, since a paused run may come back late
+_NOT_RUN: dict[str, services.Phase] = {"batch_expired": "expired", "batch_cancelled": "cancelled"}
 
 
 class OpenAIAccount(Account):
     FILES = "/files"
     JOBS = "/batches"
     UPLOAD_BYTES = FILE_BYTES  # it would store 512 MiB, which no model could then read
-    UPLOAD_SECONDS = (HOUR, 30 * DAY)
+    UPLOAD_SECONDS = (services.HOUR, 30 * services.DAY)
     MAX_REQUESTS = 50_000
     MAX_BYTES = 200_000_000
 
@@ -47,7 +36,7 @@ class OpenAIAccount(Account):
             "expires_after[seconds]": lifetime,
         }
         file = await self.create(self.FILES, services.form(content, tag, fields))
-        return Remote(checked_id(file["id"]))
+        return Remote(services.checked_id(file["id"]))
 
     def line(self, number: int, body: bytes) -> bytes:
         form = b'{"custom_id":"%d","method":"POST","url":"/v1%b","body":%b}\n'
@@ -64,11 +53,11 @@ class OpenAIAccount(Account):
             "metadata": {_TAG: tag},
             "output_expires_after": {"anchor": "created_at", "seconds": _RESULTS_LIFETIME},
         }
-        return checked_id((await self.create(self.JOBS, job))["id"])
+        return services.checked_id((await self.create(self.JOBS, job))["id"])
 
     async def find_job(self, tag: str) -> str | None:
         job = await self.search(self.JOBS, lambda job: (job.get("metadata") or {}).get(_TAG) == tag)
-        return None if job is None else checked_id(job["id"])
+        return None if job is None else services.checked_id(job["id"])
 
     async def poll(self, id: str) -> JobState:
         job = await self.call("GET", self.path_of_job(id))
@@ -78,8 +67,8 @@ class OpenAIAccount(Account):
         if any(error.get("code") == "token_limit_exceeded" for error in errors):
             stated = re.search(r"Limit: (\d[\d,]{0,20})", reason)
             cap = float(stated[1].replace(",", "")) if stated else math.inf
-        phase: Phase = job["status"] if job["status"] in get_args(Phase) else "running"
-        return JobState(phase, reason, job, cap)
+        has_ended = job["status"] in get_args(services.Phase)
+        return JobState(job["status"] if has_ended else "running", reason, job, cap)
 
     async def results(self, id: str, state: JobState, put: Put) -> None:
         for file in _result_files(state):

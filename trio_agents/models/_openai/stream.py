@@ -12,7 +12,7 @@ from trio_agents._values.messages import Citation, Opaque, Text, Thinking
 from trio_agents._values.requests import Reply, SearchSpec
 from trio_agents.models._openai.base import OpenAIDecoder, cited
 from trio_agents.models._shared.attachments import uploads_in
-from trio_agents.models._shared.decoder import Part, PartialCall, Pieces, with_offsets
+from trio_agents.models._shared.decoder import Block, Part, Pieces, with_offsets
 from trio_agents.models._shared.failures import excerpt, from_body
 from trio_agents.models._shared.shapes import JSON, string, without
 
@@ -23,11 +23,10 @@ def text_key(entry: JSON) -> str:
 
 
 @attrs.define(eq=False, repr=False)
-class _OutputItem:
-    fields: JSON
+class _OutputItem(Block):
+    """Its ``text`` is what was streamed. Once it is ``done``, its fields have the whole."""
+
     done: bool = False
-    call: PartialCall | None = None
-    streamed: Pieces = attrs.field(factory=Pieces)
     is_aside: bool = False
     """It is a remark that was shown as reasoning."""
 
@@ -57,17 +56,17 @@ class ResponsesDecoder(OpenAIDecoder):
         match event.get("type"):
             case "response.output_text.delta":
                 if (item := self._item(event, "message")).is_remark:
-                    item.streamed.add(event["delta"])
+                    item.text.add(event["delta"])
                 else:
-                    self._say(item.streamed, event["delta"])
+                    self._say(item.text, event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                self._think(self._item(event, "reasoning").streamed, event["delta"])
+                self._think(self._item(event, "reasoning").text, event["delta"])
             case "response.function_call_arguments.delta":
                 if (call := self._item(event, "function_call").call) is not None:
                     self._add_arguments(call, event["delta"])
             case "response.refusal.delta":
                 self._refused = True
-                self._item(event, "message").streamed.add(event["delta"])
+                self._item(event, "message").text.add(event["delta"])
             case "response.output_item.added" | "response.output_item.done" as kind:
                 fields = event["item"]
                 place = {"item_id": fields.get("id") or fields.get("call_id")} | event
@@ -98,7 +97,7 @@ class ResponsesDecoder(OpenAIDecoder):
     def _update(self, item: _OutputItem, fields: JSON, done: bool) -> None:
         if fields["type"] == "tool_search_call" and fields.get("execution") == "client":
             fields = self._as_a_call(fields)
-        is_new_remark = not (item.is_remark or item.streamed)
+        is_new_remark = not (item.is_remark or item.text)
         item.fields, item.done = fields, done
         if item.is_remark:
             self._remarks += [item] if is_new_remark else []
@@ -109,10 +108,10 @@ class ResponsesDecoder(OpenAIDecoder):
             item.call = item.call or self._start_call(fields.get("call_id"), fields["name"])
             if done and not item.call.arguments:
                 self._add_arguments(item.call, fields.get("arguments"))
-        elif done and not item.streamed and fields["type"] in ("message", "reasoning"):
+        elif done and not item.text and fields["type"] in ("message", "reasoning"):
             show = self._say if fields["type"] == "message" else self._think
             for _, entry in _entries(fields):
-                show(item.streamed, string(entry.get("text")))
+                show(item.text, string(entry.get("text")))
 
     def _as_a_call(self, search: JSON) -> JSON:
         """A search that is left to us is a call of the request's tool for that, if it has one."""
@@ -125,7 +124,7 @@ class ResponsesDecoder(OpenAIDecoder):
         for item in self._remarks:
             item.is_aside = not as_text
             whole = "".join(string(entry.get("text")) for _, entry in _entries(item.fields))
-            (self._say if as_text else self._think)(Pieces(), whole or str(item.streamed))
+            (self._say if as_text else self._think)(Pieces(), whole or str(item.text))
         self._remarks.clear()
 
     def _finish(self, response: JSON, status: str) -> None:
@@ -207,8 +206,8 @@ class ResponsesDecoder(OpenAIDecoder):
         emptied: JSON = {key: [] for key in ("summary", "content") if item.fields.get(key)}
         nulls = [key for key, value in item.fields.items() if value is None]
         native: JSON = {"item": without(item.fields, *nulls) | emptied}
-        if not entries and (cls is Thinking or item.streamed):
-            yield cls(str(item.streamed), native=native if cls is Thinking else None)
+        if not entries and (cls is Thinking or item.text):
+            yield cls(str(item.text), native=native if cls is Thinking else None)
         for key, entry in entries:
             self._refused |= entry.get("type") == "refusal"
             native |= {"part": without(entry, text_key(entry))}

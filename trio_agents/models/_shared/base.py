@@ -20,7 +20,12 @@ from trio_agents._http.secrets import secrets_of, shown_url
 from trio_agents._http.server import Limits, RequestOptions, checked_headers
 from trio_agents._values.checks import refuse_under_override, seconds, whole_number
 from trio_agents._values.continuation import Continuation, check_provider
-from trio_agents._values.errors import CompositionError, ContinuationError, ProviderError
+from trio_agents._values.errors import (
+    AgentError,
+    CompositionError,
+    ContinuationError,
+    ProviderError,
+)
 from trio_agents._values.files import File
 from trio_agents._values.messages import Text, UserMessage
 from trio_agents._values.requests import (
@@ -34,7 +39,7 @@ from trio_agents._values.requests import (
     origin,
     retry_delay,
 )
-from trio_agents.models._shared import embedding, encoding, failures, vendors
+from trio_agents.models._shared import encoding, failures, vendors
 from trio_agents.models._shared.decoder import Decoder
 from trio_agents.models._shared.families import Family, family_of
 from trio_agents.models._shared.post import Post, Provider
@@ -142,7 +147,12 @@ class HTTPModel(abc.ABC):
         """Ask the server for the number of tokens in ``request``."""
 
     @abc.abstractmethod
-    def _embedder(self, dimensions: int | None) -> embedding.Embedder: ...
+    def _embed_limits(self) -> tuple[int, int]:
+        """The most texts, and bytes, to embed at once. No token is shorter than a byte."""
+
+    @abc.abstractmethod
+    async def _embed(self, texts: list[str], dimensions: int | None) -> Iterable[Iterable[float]]:
+        """Ask the server for their vectors."""
 
     @abc.abstractmethod
     def _protocol_headers(self, key: Key, request: Request | None) -> dict[str, str]:
@@ -240,8 +250,7 @@ class HTTPModel(abc.ABC):
             pass
 
         if "embed" in self.name.lower():
-            embedder = self._embedder(None)
-            embedder.vectors(await self._call("POST", embedder.path, embedder.encode(["Hi"])), 1)
+            await self._vectors(["Hi"], None)
         else:
             settings = Settings(max_tokens=_FEWEST_TOKENS)
             await self.respond(attrs.evolve(self._request("Hi"), settings=settings), ignore)
@@ -255,12 +264,9 @@ class HTTPModel(abc.ABC):
         provider cannot count.
         """
         request = self._request(input)
-        try:
+        tokens = None
+        with _ignoring_wrong_shape():
             tokens = await retrying(self, self._count_without_refused, request)
-        except (CompositionError, ContinuationError):
-            raise
-        except WRONG_SHAPE:
-            tokens = None
         if type(tokens) is not int or tokens < 0:
             raise ProviderError(f"The server sent no number of tokens. {failures.NOT_THE_API}")
         return tokens
@@ -286,17 +292,28 @@ class HTTPModel(abc.ABC):
         """
         if dimensions is not None:
             whole_number("embed(dimensions=)", dimensions, least=1)
-        embedder = self._embedder(dimensions)
+        limits = self._embed_limits()
+        sized = [(text, len(text.encode(errors="surrogatepass"))) for text in _checked(texts)]
         vectors: list[list[float]] = []
         await trio.lowlevel.checkpoint()
-        for batch in embedder.batches(embedding.checked_texts(texts)):
-            answer = await retrying(self, self._call, "POST", embedder.path, embedder.encode(batch))
-            vectors += embedder.vectors(answer, len(batch))
-            if dimensions not in (None, len(vectors[-1])):  # some servers ignore it
-                raise CompositionError(
-                    f"{self.name} gave vectors of {len(vectors[-1])} numbers, not {dimensions}. "
-                    "Leave out dimensions=."
-                )
+        for batch in encoding.in_batches(sized, *limits):
+            vectors += await retrying(self, self._vectors, batch, dimensions)
+        return vectors
+
+    async def _vectors(self, texts: list[str], dimensions: int | None) -> list[list[float]]:
+        vectors = []
+        with _ignoring_wrong_shape():
+            vectors = [list(map(float, each)) for each in await self._embed(texts, dimensions)]
+        if len(vectors) != len(texts) or not all(vectors):
+            raise ProviderError(
+                f"The server did not send one vector for each of {len(texts)} texts. "
+                "Check that this is an embedding model, and that base_url speaks this protocol."
+            )
+        if dimensions not in (None, len(vectors[-1])):  # some servers ignore it
+            raise CompositionError(
+                f"{self.name} gave vectors of {len(vectors[-1])} numbers, not {dimensions}. "
+                "Leave out dimensions=."
+            )
         return vectors
 
     def _request(self, input: object) -> Request:
@@ -447,6 +464,29 @@ async def retrying(caller: Any, attempt: Callable[..., Awaitable[Any]], *argumen
             if delay is None:
                 raise
         await trio.sleep(delay)
+
+
+@contextlib.contextmanager
+def _ignoring_wrong_shape() -> Iterator[None]:
+    try:
+        yield
+    except WRONG_SHAPE as error:
+        if isinstance(error, AgentError):  # two of ours are a `ValueError` as well
+            raise
+
+
+def _checked(texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        raise CompositionError(
+            f"embed() takes a list of strings; got {type(texts).__name__}. For one, pass [text]."
+        )
+    texts = list(texts)
+    for at, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise CompositionError(f"embed() takes strings; texts[{at}] is {type(text).__name__}.")
+        if not text:
+            raise CompositionError(f"texts[{at}] is empty, and has no embedding. Leave it out.")
+    return texts
 
 
 def _schema_name(request: Request) -> str:

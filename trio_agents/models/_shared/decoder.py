@@ -82,6 +82,15 @@ class PartialCall:
     native: JSON = attrs.field(factory=dict)
 
 
+@attrs.define(eq=False, repr=False)
+class Block:
+    """A part of a reply that is still arriving, with the vendor's own fields for it."""
+
+    fields: JSON
+    text: Pieces = attrs.field(factory=Pieces)
+    call: PartialCall | None = None
+
+
 class Decoder(abc.ABC):
     """Reads the events of one reply."""
 
