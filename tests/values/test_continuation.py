@@ -151,6 +151,30 @@ def test_history_in_anthropic_s_shape():
     )
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo="},
+        {"type": "input_file", "file_data": "iVBORw0KGgo="},
+    ],
+)
+def test_a_tool_may_give_any_file_that_the_user_may(part):
+    history = [
+        {"role": "user", "content": [part]},
+        {"role": "assistant", "tool_calls": [call("a")]},
+        {"role": "tool", "tool_call_id": "a", "content": [part]},
+    ]
+    said, _, answered = Continuation.from_history(history).messages
+    assert said.parts == answered.results[0].parts == (PNG,)
+
+
+def test_a_file_s_name_tells_apart_formats_that_start_alike():
+    part = {"type": "file", "file": {"file_data": "0M8R4KGxGuE=", "filename": "sales.xls"}}
+    [said] = Continuation.from_history([{"role": "user", "content": [part]}]).messages
+    [file] = said.parts
+    assert (file.media_type, file.name) == ("application/vnd.ms-excel", "sales.xls")
+
+
 def test_a_result_with_no_id_is_matched_when_only_one_call_fits():
     asked = {"role": "assistant", "function_call": {"name": "f", "arguments": {"n": 1}}}
     history = [asked, {"role": "function", "name": "f", "content": "ok"}]

@@ -183,3 +183,13 @@ def test_a_clip_that_cannot_be_is_refused(options):
         File.from_bytes(MP4).clip(**options)
     with pytest.raises(CompositionError, match="Only a video"):
         File.from_bytes(PDF).clip(**options)
+
+
+def test_a_url_that_cannot_be_parsed_is_refused_by_name():
+    with pytest.raises(CompositionError, match=r"'http://\[a/b.png' is not a URL"):
+        File.from_url("http://[a/b.png")
+
+
+def test_a_name_is_never_read_as_a_url():
+    """From Python 3.13, `mimetypes` would raise for this one."""
+    assert File.from_bytes(b"\x89PNG\r\n\x1a\n", name="//[a.png").media_type == "image/png"

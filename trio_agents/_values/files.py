@@ -190,7 +190,10 @@ class File:
 
         A YouTube link is a video, and a link to a paper on arXiv is its PDF.
         """
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise CompositionError(f"{url!r:.80} is not a URL: {error}. Copy it again.") from None
         if parts.scheme in ("", "file", "data"):
             raise CompositionError(
                 f"No provider can fetch {url!r:.80}. Use File.from_path() or File.from_bytes()."
@@ -334,7 +337,7 @@ def _office_type(data: bytes, name: str | None, label: str | None) -> str | None
 
 
 def _type_by_name(name: str | None) -> str | None:
-    name = (name or "").lower()
+    name = f"./{name or ''}".lower()  # or `mimetypes` may parse it as a URL, and raise
     return _EXTENSIONS.get(PurePosixPath(name).suffix) or mimetypes.guess_type(name)[0]
 
 

@@ -35,20 +35,13 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
 }
+_CONTENT = ["text", "input_text", "output_text", "image", "image_url", "input_image"]
+_CONTENT += ["file", "input_file", "document"]
 _REASONING = ("thinking", "redacted_thinking", "reasoning")  # of no use without its provider
 
 
-@attrs.define(eq=False, repr=False)
-class _Unpaired:
-    """A tool's result that has not yet been matched with its call."""
-
-    id: str
-    name: str
-    parts: list[Text | File]
-    is_error: bool
-
-
-_Part = Text | File | ToolCall | _Unpaired
+_Part = Text | File | ToolCall | ToolResult
+"""A result may lack its call's id or name, until it is matched with that call."""
 
 
 def read_history(history: Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -100,9 +93,9 @@ class _HistoryReader:
         if content is None and not calls and (role == "user" or "content" not in entry):
             raise ValueError(f'it has no "content". Its keys are {list(entry)}.')
         parts = [_result(entry, content)] if role == "tool" else [*_parts(content), *calls]
-        for result in [part for part in parts if isinstance(part, _Unpaired)]:
+        for result in [part for part in parts if isinstance(part, ToolResult)]:
             self._answer(result)
-        said = [part for part in parts if not isinstance(part, _Unpaired)]
+        said = [part for part in parts if not isinstance(part, ToolResult)]
         if said:
             self._add(role, said)
 
@@ -119,20 +112,20 @@ class _HistoryReader:
             if len({call.id for call in self.waiting}) < len(self.waiting):
                 raise ValueError("two of its calls have the same id. Give each its own.")
 
-    def _answer(self, result: _Unpaired) -> None:
-        if result.id:
-            calls = [call for call in self.waiting if call.id == result.id]
+    def _answer(self, result: ToolResult) -> None:
+        if result.call_id:
+            calls = [call for call in self.waiting if call.id == result.call_id]
         else:
             calls = [call for call in self.waiting if result.name in ("", call.name)]
         if not calls:
             raise ValueError(
-                f"the tool result {result.id or result.name!r} answers no call in the message "
+                f"the tool result {result.call_id or result.name!r} answers no call in the message "
                 "before it. Put it straight after its call, or drop it."
             )
         if len(calls) > 1:
             raise ValueError('this tool result could answer several calls. Give "tool_call_id".')
         self.waiting.remove(call := calls[0])
-        self._results.append(ToolResult(call.id, call.name, result.parts, result.is_error))
+        self._results.append(attrs.evolve(result, call_id=call.id, name=call.name))
         if not self.waiting:
             self.messages.append(ToolMessage(self._results))
             self._results = []
@@ -179,7 +172,7 @@ def _id(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _result(entry: Mapping[str, Any], content: object) -> _Unpaired:
+def _result(entry: Mapping[str, Any], content: object) -> ToolResult:
     if not _is_content(content):  # the tool's value itself
         try:
             content = jsontext.dumps(content).decode()
@@ -188,14 +181,13 @@ def _result(entry: Mapping[str, Any], content: object) -> _Unpaired:
     id = _id(entry.get("tool_call_id", entry.get("tool_use_id")))
     name = _id(entry.get("name") or entry.get("tool_name"))
     parts = _only(_parts(content), "tool", Text, File)
-    return _Unpaired(id, name, parts, entry.get("is_error") is True)
+    return ToolResult(id, name, parts, entry.get("is_error") is True)
 
 
 def _is_content(content: object) -> bool:
     if not isinstance(content, list | tuple) or not content:
         return content is None or isinstance(content, str)
-    kinds = ("text", "input_text", "output_text", "image", "image_url", "file", "document")
-    return all(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
+    return all(isinstance(part, Mapping) and part.get("type") in _CONTENT for part in content)
 
 
 def _parts(content: object) -> list[_Part]:
@@ -226,13 +218,13 @@ def _part(part: object) -> _Part | None:
             **rest,
         }:
             url = data if data.startswith("data:") else f"data:;base64,{data}"
-            return attrs.evolve(_file_at(url, ""), name=_id(rest.get("filename")) or None)
+            return _file_in(url, _id(rest.get("filename")) or None)
         case {"type": "input_file", "file_url": str(url)}:
             return _file_at(url, "application/pdf")
         case {"type": "image" | "document" as kind, "source": {"url": str(url)}}:
             return _file_at(url, "image/jpeg" if kind == "image" else "application/pdf")
         case {"source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
-            return _file_at(f"data:{kind};base64,{data}", "")
+            return _file_in(f"data:{kind};base64,{data}")
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return File.from_bytes(text.encode())
         case {"type": "tool_use"}:
@@ -247,18 +239,23 @@ def _part(part: object) -> _Part | None:
 
 
 def _file_at(url: str, likely_type: str) -> File:
-    if not url.startswith("data:"):
-        try:
-            return File.from_url(url)
-        except CompositionError:  # the URL has no extension, but the part says what it is
-            return File.from_url(url, media_type=likely_type)
+    if url.startswith("data:"):
+        return _file_in(url)
+    try:
+        return File.from_url(url)
+    except CompositionError:  # the URL has no extension, but the part says what it is
+        return File.from_url(url, media_type=likely_type)
+
+
+def _file_in(url: str, name: str | None = None) -> File:
+    """The file that a ``data:`` URL holds."""
     head, _, text = url.removeprefix("data:").partition(",")
     media_type, *options = head.split(";")
     data = unquote_to_bytes(text)
     if "base64" not in options:
-        return File.from_bytes(data, media_type=media_type or None)
+        return File.from_bytes(data, media_type=media_type or None, name=name)
     try:
         encoded = data.decode("ascii", "backslashreplace")
-        return inline_file(encoded, media_type=media_type or None, any_kind=True)
+        return inline_file(encoded, name, media_type=media_type or None, any_kind=True)
     except binascii.Error:
         raise ValueError("a file's data is not base64. Encode it again, or drop it.") from None
