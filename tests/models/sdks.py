@@ -1,4 +1,8 @@
-"""Checks of a request against the official SDKs' types, and the providers' rules of order."""
+"""Checks of a request against the official SDKs' types, and the providers' rules of order.
+
+The SDKs take ten seconds to import, so the default tests keep to the rules, and slow ones add the
+types.
+"""
 
 import functools
 import json
@@ -6,6 +10,7 @@ import types
 import typing
 from collections import abc
 
+import pytest
 import typing_extensions
 
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat
@@ -37,6 +42,10 @@ def check_chat(body):
     from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
     assert fits(body, CompletionCreateParamsStreaming)
+    chat_rules(body)
+
+
+def chat_rules(body):
     waiting = []
     for message in body["messages"]:
         assert message["content"] or message["tool_calls"]
@@ -52,6 +61,10 @@ def check_responses(body):
     from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
     assert fits(body, ResponseCreateParamsStreaming)
+    responses_rules(body)
+
+
+def responses_rules(body):
     calls, outputs = (
         [item["call_id"] for item in body["input"] if item.get("type") == kind]
         for kind in ("function_call", "function_call_output")
@@ -63,6 +76,10 @@ def check_anthropic(body):
     from anthropic.types.message_create_params import MessageCreateParamsStreaming
 
     assert fits(body, MessageCreateParamsStreaming)
+    anthropic_rules(body)
+
+
+def anthropic_rules(body):
     roles = [message["role"] for message in body["messages"]]
     assert roles == [*["user", "assistant"] * (len(roles) // 2), "user"]
     waiting, seen = [], []
@@ -82,17 +99,29 @@ def check_gemini(body):
     google.Content.model_validate(body.get("systemInstruction", {}))
     for tool in body.get("tools", ()):
         google.Tool.model_validate(tool)
-    contents = [google.Content.model_validate_json(json.dumps(c)) for c in body["contents"]]
-    roles = "".join(content.role[0] for content in contents)
+    for content in body["contents"]:
+        google.Content.model_validate_json(json.dumps(content))
+    gemini_rules(body)
+
+
+def gemini_rules(body):
+    roles = "".join(content["role"][0] for content in body["contents"])
     assert roles[0] == roles[-1] == "u" and "mm" not in roles
     waiting = []
-    for content in contents:
-        assert content.parts and all(p.text != "" or p.thought_signature for p in content.parts)
-        assert [p.function_response.name for p in content.parts if p.function_response] == waiting
-        calls = [part for part in content.parts if part.function_call]
-        assert not calls or calls[0].thought_signature
-        waiting = [part.function_call.name for part in calls]
+    for parts in (content["parts"] for content in body["contents"]):
+        assert parts and all(p.get("text") != "" or p.get("thoughtSignature") for p in parts)
+        assert [p["functionResponse"]["name"] for p in parts if "functionResponse" in p] == waiting
+        calls = [part for part in parts if "functionCall" in part]
+        assert not calls or calls[0]["thoughtSignature"]
+        waiting = [part["functionCall"]["name"] for part in calls]
 
 
+RULES = {OpenAIChat: chat_rules, OpenAI: responses_rules}
+RULES |= {Anthropic: anthropic_rules, Gemini: gemini_rules}
 CHECKS = {OpenAIChat: check_chat, OpenAI: check_responses}
 CHECKS |= {Anthropic: check_anthropic, Gemini: check_gemini}
+
+by_rules_and_by_types = pytest.mark.parametrize(
+    "checks",
+    [pytest.param(RULES, id="rules"), pytest.param(CHECKS, id="types", marks=pytest.mark.slow)],
+)

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from tests.models import wire
-from tests.models.sdks import check_anthropic
+from tests.models.sdks import by_rules_and_by_types
 from tests.models.wire import Wire, after, block, decode, encode
 from tests.support.server import KEY, chat_delta, chat_end
 from trio_agents import File
@@ -135,14 +135,15 @@ NOTES = File.from_bytes(b"It is so.", name="notes.txt")
 REPORT = File.from_bytes(b"%PDF-1", name="report.pdf")
 
 
-async def test_anthropic_is_asked_to_cite_every_file_or_none():
+@by_rules_and_by_types
+async def test_anthropic_is_asked_to_cite_every_file_or_none(checks):
     messages = [
         UserMessage([NOTES, File.from_bytes(b""), REPORT, "Why?"]),
         AssistantMessage([ToolCall("f", {}, "c1")]),
         ToolMessage([ToolResult("c1", "f", [NOTES])]),
     ]
     body = await encode(CITING, messages, cache=True)
-    check_anthropic(body)
+    checks[Anthropic](body)
     notes, empty, report, _ = body["messages"][0]["content"]
     [returned] = body["messages"][2]["content"][0]["content"]
     assert notes["source"]["data"] == "It is so." and empty["type"] == "text"

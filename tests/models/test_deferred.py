@@ -33,11 +33,12 @@ def claude_calls(id, name, input):
     return wire.anthropic(*block(0, use), stop="tool_use")
 
 
-async def test_claude_gets_references_and_the_same_tools_in_every_request():
+@sdks.by_rules_and_by_types
+async def test_claude_gets_references_and_the_same_tools_in_every_request(checks):
     calls = claude_calls("s", "search_tools", QUERY), claude_calls("c", "list_ticket", {})
     first, _, last = sent = await bodies(CLAUDE, *calls, settings=Settings(cache=True))
     for body in sent:
-        sdks.check_anthropic(body)
+        checks[Anthropic](body)
     [visible] = [tool for tool in first["tools"] if not tool.get("defer_loading")]
     assert visible["name"] == "search_tools" and "cache_control" in visible
     assert len(first["tools"]) == 151 and last["tools"] == first["tools"]
@@ -46,13 +47,14 @@ async def test_claude_gets_references_and_the_same_tools_in_every_request():
     assert ran[0]["text"] == "ran list_ticket"
 
 
-async def test_gpt_gets_definitions_in_the_result_and_the_same_tools_in_every_request():
+@sdks.by_rules_and_by_types
+async def test_gpt_gets_definitions_in_the_result_and_the_same_tools_in_every_request(checks):
     searching = {"type": "tool_search_call", "id": "tsc_1", "call_id": "s", "execution": "client"}
     call = {"type": "function_call", "call_id": "c", "name": "list_ticket", "arguments": "{}"}
     answers = (wire.responses(*item(0, each)) for each in (searching | {"arguments": QUERY}, call))
     first, second, last = sent = await bodies(GPT, *answers)
     for body in sent:
-        sdks.check_responses(body)
+        checks[OpenAI](body)
     assert [tool["type"] for tool in first["tools"]] == ["tool_search"]
     assert last["tools"] == first["tools"] and last["input"][:3] == second["input"]
     _, asked, found, called, ran = last["input"]

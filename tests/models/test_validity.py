@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.models.sdks import CHECKS, fits
+from tests.models.sdks import CHECKS, by_rules_and_by_types, fits
 from tests.models.wire import CLASSES, SIGNATURE, after, answering, body_of, decode, encode, works
 from tests.support.server import KEY
 from trio_agents import Continuation, File, Settings
@@ -63,8 +63,10 @@ def awkward_conversation(rng):
     return messages
 
 
-async def check_other_calls(model):
-    """Counting tokens, embedding, and sending thinking back."""
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [OpenAI, Anthropic])
+async def test_counting_embedding_and_sending_thinking_back_fit_the_types(cls):
+    model = cls(CURRENT[cls], api_key=KEY)
     settings = Settings(max_tokens=99, effort="low", cache=True)
     asked = Continuation([UserMessage("Hi")])
     request = Request(model, "Be brief.", asked, tuple(TOOLS), SCHEMA, settings)
@@ -88,10 +90,10 @@ async def check_other_calls(model):
             assert fits(body["thinking"], BetaThinkingConfigParam)
 
 
+@by_rules_and_by_types
 @pytest.mark.parametrize("cls", CLASSES)
-async def test_requests_are_valid(cls):
-    """This is one test for each protocol, because the SDKs take seconds to import."""
-    check, rng = CHECKS[cls], random.Random(0)
+async def test_requests_are_valid(cls, checks):
+    check, rng = checks[cls], random.Random(0)
     for _ in range(60):
         check(await encode(cls, awkward_conversation(rng), tools=rng.choice([(), TOOLS])))
 
@@ -104,7 +106,6 @@ async def test_requests_are_valid(cls):
         check(await encode(current, awkward_conversation(rng), tools=TOOLS, cache=True))
     check(await encode(current, [UserMessage(MEDIA[cls])], output=SCHEMA, **settings))
     check(await encode(current, tools=TOOLS, tool_choice="auto", hosted=HOSTED[cls]))
-    await check_other_calls(current)
 
     target = cls("test-model", api_key=KEY)
     for source in [other("test-model", api_key=KEY) for other in CLASSES]:
@@ -114,8 +115,12 @@ async def test_requests_are_valid(cls):
         if source == target and cls is not OpenAIChat:  # whose reasoning is not OpenAI's own
             check(await encode(target, conversation, tools=TOOLS))
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", CLASSES)
+async def test_the_check_of_types_refuses_a_made_up_field(cls):
     with pytest.raises((AssertionError, ValueError)):
-        check(await encode(cls, extra={"made_up": 1, "generationConfig": {"made_up": 1}}))
+        CHECKS[cls](await encode(cls, extra={"made_up": 1, "generationConfig": {"made_up": 1}}))
 
 
 @pytest.mark.parametrize("cls", CLASSES)
