@@ -20,13 +20,15 @@ from pathlib import Path
 
 MODULES = {
     "stored": ["continuation", "history", "snapshot", "repairs", "exact"],
-    "rows": ["log", "cut", "minutes", "letter"],
+    "rows": ["log", "cut", "minutes", "letter", "old-key"],
     "http": ["http"],
     "models": ["sse", "chat", "responses", "anthropic", "gemini", "errors"],
-    "whole": ["whole"],
-    "web": ["post", "page-result"],
-    "texts": ["skill", "partial", "think", "sentences", "secrets", "pattern"],
-    "files": ["recording", "recorded-calls", "audit", "edit", "line-ends", "settings"],
+    "whole": ["whole", "vectors"],
+    "web": ["post", "page-result", "cursor"],
+    "attached": ["file", "url"],
+    "asked": ["paths", "queries", "request-log"],
+    "texts": ["skill", "skill-policy", "partial", "think", "sentences", "secrets", "pattern"],
+    "files": ["recording", "recorded-calls", "audit", "edit", "line-ends", "settings", "rules"],
     "remote": ["batch", "uploads", "a2a-client", "a2a-server", "a2a-task"],
     "clis": ["claude", "codex", "pi", "acpx", "acp", "app-server", "tool-server"],
 }

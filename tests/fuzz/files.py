@@ -9,8 +9,9 @@ from pathlib import Path
 import trio
 
 from tests.fuzz.oracle import as_lines, as_text, run
-from trio_agents import Agent, AgentError, ProviderError, ToolCall, ToolError
+from trio_agents import Agent, AgentError, CompositionError, ProviderError, ToolCall, ToolError
 from trio_agents._agent.live_calls import LiveCalls, decide, witnessed
+from trio_agents.coding._clis.app_server import _refuse_rules_that_allow
 from trio_agents.coding._clis.needs import needs_of
 from trio_agents.coding._workspace.text import FileText
 from trio_agents.coding._worktrees.changes import _unquoted, _with_line_ends_of
@@ -26,6 +27,10 @@ SETTINGS = [
     b'{"env": {"CLAUDE_CODE_USE_VERTEX": "1"}, "apiKeyHelper": "echo $A", "model": "a/{env:B}"}',
     b'{"defaultProvider": "own", "providers": {"own": {"apiKey": "OWN_KEY"}}}',
     b'profile = "p"\n[profiles.p]\nmodel_provider = "own"\n[model_providers.own]\nenv_key = "KEY"',
+]
+RULES = [
+    b'# prefix_rule\nprefix_rule(pattern=["rm"], decision = "forbidden")\n',
+    b"prefix_rule(pattern=['ls'])\nprefix_rule(pattern=['git'], decision='prompt')",
 ]
 
 
@@ -161,7 +166,25 @@ def configured(data):
             assert "*" not in needs.variables.split()  # which would give it every key
 
 
+def ruled(data):
+    """Codex's rules are refused or not. Whatever comes before it, one that allows is refused."""
+
+    def is_refused(text):
+        with file_with(text) as path:
+            (rules := path.with_name("rules")).mkdir()
+            path.rename(rules / "a.rules")
+            try:
+                _refuse_rules_that_allow({"name": {"dotCodexFolder": str(path.parent)}})
+            except CompositionError:
+                return True
+        return False
+
+    is_refused(data)
+    assert is_refused(data + b'\nprefix_rule(pattern=["ls"])')
+
+
 TARGETS = {
+    "rules": (ruled, lambda: RULES),
     "recording": (recorded, recordings),
     "recorded-calls": (functools.partial(recorded, program=code), lambda: recordings(code)),
     "audit": (audited, logs),

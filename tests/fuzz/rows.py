@@ -17,6 +17,7 @@ from trio_agents._stages.stage import node_of
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, ToolResult, UserMessage
 from trio_agents.store._log import read_events, write_events
 from trio_agents.store._mail import Letter
+from trio_agents.store._migration import _description
 from trio_agents.store._minutes import Exchange
 from trio_agents.store._tables import read_value, write_value
 from trio_agents.store._transcript import find_cut, read_page
@@ -124,7 +125,14 @@ def letters():
     return [write_value(Letter(UserMessage("Hi"))), write_value(Letter(with_file, True))]
 
 
+def described(data):
+    """Any key of an earlier release's store gets its columns. Only a chat's has an owner."""
+    columns = _description(data.decode(errors="surrogateescape"), {})
+    assert (columns["owner"] is None) == (columns["owner_id"] is None)
+
+
 TARGETS = {
+    "old-key": (described, lambda: [b"report-7", rb'["chat", "ada \ud83d", "t"]']),
     "letter": (delivered, letters),
     "minutes": (shown, minutes),
     "log": (logged, logs),

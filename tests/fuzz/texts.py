@@ -20,6 +20,7 @@ SKILLS = [
     b"\xef\xbb\xbf---\r\nName: 'a'\r\ndescription: >-\r\n  Two\r\n  lines\r\n---\r\nDo.",
     b'---\ndescription: "A \\u00e9"\na: [a, {b: c}]\nb:\n  - &x 1\n  - *x\n  - !!str y\n---\n.',
 ]
+POLICIES = [b"policy:\n  allow_implicit_invocation: false\n", b"a: &x [{b: !!str c}]\npolicy: *x"]
 ANSWER = {"a": [1, -2.5e3, None, True], "b": {"c": 'é😀"\\'}}
 THOUGHTS = [
     b" <think>Hmm, a < b.</think>\n Paris",
@@ -35,11 +36,14 @@ SETTINGS = [
 PATTERNS = [rb"^\p{L}+$", rb"[\w-.]\_\\\-(?<a>x){1,2}", rb"(?P<a>x)\Z"]
 
 
-def read_skill(data):
+def read_skill(data, policy=b""):
     with tempfile.TemporaryDirectory() as parent:
         folder = Path(parent, "skill")
         folder.mkdir()
         (folder / "SKILL.md").write_bytes(data)
+        if policy:
+            (folder / "agents").mkdir()
+            (folder / "agents/openai.yaml").write_bytes(policy)
         try:
             found = Skill.from_path(folder)
         except CompositionError as error:
@@ -119,6 +123,7 @@ def pattern(data):
 
 TARGETS = {
     "skill": (skill, lambda: SKILLS),
+    "skill-policy": (lambda data: read_skill(SKILLS[0], data), lambda: POLICIES),
     "partial": (partial, answers),
     "think": (think, lambda: THOUGHTS),
     "sentences": (sentences, lambda: SENTENCES),

@@ -4,12 +4,13 @@ import dataclasses
 import datetime
 import functools
 
+from tests.a2a.helpers import simulated
 from tests.fuzz.oracle import as_lines, as_text, check_sendable, round_trip, run
 from trio_agents import Agent, Continuation, RunPaused, ToolCall
 from trio_agents._values.approvals import InvalidDecision
 from trio_agents.messages import UserMessage
 from trio_agents.testing import ScriptedModel
-from trio_agents.web import page_tool
+from trio_agents.web import Chat, page_tool
 from trio_agents.web._chat import _PROTOCOLS
 from trio_agents.web._page_tool import checked_answer
 from trio_agents.web._posts import NewMessage, Refused, read_body
@@ -96,8 +97,23 @@ def answered(data):
         check_sendable(round_trip(result.continuation))
 
 
+def paged(data):
+    """Here an input is the ``before`` of a page. Whatever it says, the page is the user's own."""
+
+    async def ask(before):
+        chat = Chat(guide("Here."), simulated())
+        for user in "ada", "bob":
+            await chat.thread(user, "t").run(f"I am {user}.")
+        threads = await chat.threads("ada", before=before)
+        return threads, await chat.history("ada", "t", before=before)
+
+    assert "I am bob" not in as_text(run(ask, data.decode(errors="surrogateescape")))
+
+
+CURSORS = [b"t", b"at-9999999999999999-t", b"turn-1-" + b"0" * 40]
 RESULTS = [{"height": 1.5, "seen": "2020-01-01", "tags": ["a"]}, [1, 2], None]
 TARGETS = {
+    "cursor": (paged, lambda: CURSORS),
     "post": (posted, lambda: [as_lines([body]) for body in BODIES]),
     "page-result": (answered, lambda: [as_lines([result]) for result in RESULTS]),
 }

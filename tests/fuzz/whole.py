@@ -1,8 +1,10 @@
 """Replies that come in one piece: from a server that will not stream, or in a batch's results."""
 
+import json
+
 from tests.fuzz.models import check_reply
-from tests.fuzz.oracle import MODELS, TOOLS, as_lines, check_error, service_bodies
-from tests.models.wire import HELLO
+from tests.fuzz.oracle import MODELS, TOOLS, as_lines, check_error, run, service_bodies
+from tests.models.wire import HELLO, answering
 from trio_agents import Continuation, ProviderError, Request
 from trio_agents.models import Anthropic, Gemini, OpenAI, OpenAIChat
 
@@ -71,4 +73,32 @@ def replies():
         yield as_lines([body])
 
 
-TARGETS = {"whole": (reply, replies)}
+def embedded(data):
+    """An answer with embeddings is a typed error, or one vector of floats for each text."""
+
+    async def embed(model, answer):
+        async with answering(model, answer) as (mocked, _):
+            return await mocked.embed(["a", "b"])
+
+    try:
+        answer = {**json.loads(data)}
+        json.dumps(answer, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError, RecursionError):
+        return  # the mock could not send it
+    for cls in OpenAI, Gemini:
+        try:
+            vectors = run(embed, MODELS[cls], answer)
+        except ProviderError as error:
+            check_error(error)
+        else:
+            assert [set(map(type, vector)) for vector in vectors] == [{float}, {float}]
+
+
+VECTORS = [
+    {"data": [{"index": 1, "embedding": [1, 0.5]}, {"index": 0, "embedding": "AACAPw=="}]},
+    {"embeddings": [{"values": [1, 0.5]}, {"values": [0, 2]}]},
+]
+TARGETS = {
+    "whole": (reply, replies),
+    "vectors": (embedded, lambda: [as_lines([answer]) for answer in VECTORS]),
+}
