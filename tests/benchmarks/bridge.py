@@ -17,7 +17,7 @@ from trio_agents import Token, aio
 CPU = [
     ("CPU per token, 2,000-token burst", Script(2000), 1, 2, 2000, 15, 1.3),
     ("CPU per token, 100 streams at 20 ms a token", Script(100, 20), 100, 1, 100, 3, 1.3),
-    ("CPU per one-token run", Script(), 1, 40, 1, 21, 1.6),
+    ("CPU per one-token run", Script(), 1, 40, 1, 21, 1.5),
 ]
 CHATS = 1000
 

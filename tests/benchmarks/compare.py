@@ -25,11 +25,11 @@ NO_TELEMETRY = {
 
 # What is measured, the reply, streams at once, runs in each, units in a run, rounds, the target.
 CPU = [
-    ("CPU per token, 2,000-token burst", Script(2000), 1, 2, 2000, 9, 0.5),
-    ("CPU per token, 100 streams at 20 ms a token", Script(200, 20), 100, 1, 200, 3, 0.85),
+    ("CPU per token, 2,000-token burst", Script(2000), 1, 2, 2000, 9, 0.4),
+    ("CPU per token, 100 streams at 20 ms a token", Script(200, 20), 100, 1, 200, 3, 0.75),
     ("CPU per one-token run", Script(), 1, 40, 1, 21, 0.9),
     ("The same, if the server pauses for 3 ms", Script(1, 3), 1, 10, 1, 21, None),
-    ("CPU per turn of a 10-turn tool loop", Script(calls=9), 1, 3, 10, 21, 1.0),
+    ("CPU per turn of a 10-turn tool loop", Script(calls=9), 1, 3, 10, 21, 0.85),
 ]
 
 
