@@ -13,19 +13,18 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 import attrs
 import trio
-from trio.lowlevel import TrioToken
 
 from trio_agents import CompositionError, Context, Middleware, ProviderError, Reply, Request, Usage
 from trio_agents._values.checks import whole_number
 from trio_agents._values.requests import MAX_RETRY_AFTER, Emit, Model, Respond, origin
 from trio_agents._values.wording import tokens_asked
+from trio_agents.middleware._threads import Moment, SharedSemaphore
 
 _HELD: ContextVar[tuple[RequestLimit, ...]] = ContextVar("held limits", default=())
 _RESERVED: ContextVar[tuple[_Charge, ...]] = ContextVar("reserved tokens", default=())
@@ -302,63 +301,3 @@ def _counted(request: Request, tokens: int) -> int:
     if request.model.provider.startswith(_COUNTS_MAX_TOKENS):
         return max(tokens, request.settings.max_tokens or 0)
     return tokens
-
-
-# A time and a semaphore that hold across threads, each of which has its own ``trio.run``.
-
-
-@attrs.frozen
-class Moment:
-    """Each ``trio.run`` has a clock of its own, so another's moment goes by the system's."""
-
-    _token: TrioToken | None = None
-    _trio_time: float = -math.inf
-    _system_time: float = -math.inf
-
-    @classmethod
-    def now(cls) -> Moment:
-        return cls(trio.lowlevel.current_trio_token(), trio.current_time(), time.monotonic())
-
-    def age(self) -> float:
-        if self._token is trio.lowlevel.current_trio_token():
-            return trio.current_time() - self._trio_time
-        return time.monotonic() - self._system_time
-
-
-class SharedSemaphore:
-    """A fair semaphore for the tasks of any number of threads. Trio's own serves one."""
-
-    def __init__(self, free: int, most: float = math.inf) -> None:
-        self._most = most
-        self._free = free
-        self._lock = threading.Lock()
-        self._waiters: OrderedDict[trio.Event, TrioToken] = OrderedDict()
-
-    async def acquire(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        granted = trio.Event()
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._waiters[granted] = trio.lowlevel.current_trio_token()
-        try:
-            await granted.wait()
-        except BaseException:
-            with self._lock:
-                was_waiting = self._waiters.pop(granted, None) is not None
-            if not was_waiting:  # it was granted just as it was cancelled
-                self.release()
-            raise
-
-    def release(self) -> None:
-        with self._lock:
-            if not self._waiters:
-                self._free += self._free < self._most
-                return
-            granted, token = self._waiters.popitem(last=False)
-            if token is trio.lowlevel.current_trio_token():
-                granted.set()
-            else:
-                # Under the lock, so that the waiter, and with it its loop, is still there.
-                token.run_sync_soon(granted.set)
