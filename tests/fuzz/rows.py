@@ -15,8 +15,8 @@ from trio_agents import (
 )
 from trio_agents._stages.stage import node_of
 from trio_agents.messages import AssistantMessage, Thinking, ToolMessage, ToolResult, UserMessage
+from trio_agents.store._contents import Letter
 from trio_agents.store._log import read_events, write_events
-from trio_agents.store._mail import Letter
 from trio_agents.store._migration import _description
 from trio_agents.store._minutes import Exchange
 from trio_agents.store._tables import read_value, write_value

@@ -15,10 +15,9 @@ from trio_agents.store._chat_run import ChatRun, Teller
 from trio_agents.store._contents import KeyContents
 from trio_agents.store._database import Database
 from trio_agents.store._intake import Order
-from trio_agents.store._lease import Found, Lease
+from trio_agents.store._lease import Lease
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange
-from trio_agents.store._rows import Writes
 from trio_agents.store._stored_run import StoredRun
 from trio_agents.store._tables import ARCHIVE, MINUTES, ROWS, id_of
 from trio_agents.store._turns import Stamp, Turns, marks_for, number_in
@@ -77,7 +76,10 @@ class Binding:
 
     async def read(self, interpret: Callable[[KeyContents], T], marks: Sequence[str] = ()) -> T:
         """What ``interpret`` makes of the key. It does not need to hold it."""
-        contents = self._contents(await Lease(self.database, self.key).read(marks))
+        found = await Lease(self.database, self.key).read(marks)
+        check_owner(found.owner, self.defaults.owner)
+        contents = KeyContents(found.rows, self.flow, found.state, found.run)
+        contents.earlier = () if self.teller is None else self.teller().earlier
         return await self.database.off_the_loop(lambda: interpret(contents), contents.size)
 
     async def rows_on(self, shelf: str, names: list[str]) -> dict[str, bytes]:
@@ -86,14 +88,6 @@ class Binding:
         query = query.where(ROWS.c.name.in_(names))
         return await self.database.transact(
             lambda connection: dict(connection.execute(query).all()), atomic=False
-        )
-
-    async def edit(
-        self, change: Callable[[KeyContents], Writes | None], names: list[str] | None = None
-    ) -> None:
-        """See `Lease.edit`."""
-        await Lease(self.database, self.key).edit(
-            lambda found: change(self._contents(found)), names
         )
 
     async def has_had(self, input: object, turn: str | None, stamp: Stamp) -> bool:
@@ -123,9 +117,3 @@ class Binding:
         if len(turns) < len(numbers):
             await self.read(add_the_old, [ARCHIVE])
         return [turns[number] for number in sorted(turns)]
-
-    def _contents(self, found: Found) -> KeyContents:
-        check_owner(found.owner, self.defaults.owner)
-        contents = KeyContents(found.rows, self.flow, found.state, found.run)
-        contents.earlier = () if self.teller is None else self.teller().earlier
-        return contents

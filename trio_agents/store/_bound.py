@@ -10,7 +10,6 @@ from typing import Any, Generic, Unpack
 from typing_extensions import TypeVar
 
 from trio_agents._format.events import Event
-from trio_agents._format.parts import RulingPart
 from trio_agents._format.snapshot import Snapshot
 from trio_agents._run.result import Result
 from trio_agents._run.session import Session
@@ -19,12 +18,11 @@ from trio_agents._values import checks
 from trio_agents._values.approvals import PendingCall
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import CompositionError, ContinuationError
-from trio_agents.store import _mail
+from trio_agents.store import _jobs, _mail
 from trio_agents.store._binding import Binding
-from trio_agents.store._contents import KeyContents, NotPending, rows_to_decide
+from trio_agents.store._contents import KeyContents, Letter
 from trio_agents.store._intake import Order
 from trio_agents.store._lease import Queued
-from trio_agents.store._rows import Writes
 from trio_agents.store._status import Status, status_of
 from trio_agents.store._tables import CUTS, KEYS, id_of, to_bytes
 from trio_agents.store._transcript import Page, read_page
@@ -146,7 +144,7 @@ class Bound(Generic[In, Out]):
         flow = self._binding.flow
         if not flow.converses:
             raise CompositionError(f"{flow!r} has no conversation to send a message to.")
-        letter = _mail.Letter(flow.holders()[0].user_message(message), bool(interrupt))
+        letter = Letter(flow.holders()[0].user_message(message), bool(interrupt))
         await _mail.send(self._binding.address, letter)
 
     async def stop(self, *, run_id: str | None = None) -> None:
@@ -155,9 +153,15 @@ class Bound(Generic[In, Out]):
         If its process has died, that is when its lease expires. If this is cancelled once it has
         told the run, the run stops all the same. Nothing resumes it unless asked.
 
+        Its batch jobs are cancelled, and their replies are lost. For a run that no process has,
+        this call asks the provider, with the models that the flow names. If that raises or is
+        cancelled, the run is stopped and still owns its jobs: call this again.
+
         :param run_id: With none, whatever holds the key or is unfinished, and all that is queued.
         """
         await _mail.stop(self._binding.address, _checked(run_id))
+        if (snapshot := await self._binding.read(_jobs.left_by_a_stop)) is not None:
+            await _jobs.cancel(self._binding.address, self._binding.flow, snapshot)
 
     async def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for a decision."""
@@ -189,7 +193,8 @@ class Bound(Generic[In, Out]):
         """All the messages, oldest first, whatever `Compaction` has left the model of them.
 
         It is a list, whose ``start`` is 0 if nothing comes before it. Of what the model no longer
-        sees, only the part on that page is read.
+        sees, only the part on that page is read. It ends with the messages that were sent and that
+        no run has heard, unless a ``Guard`` has yet to pass them.
 
         :param before: The ``start`` of a page, for what comes before that.
         :param limit: Only the last so many of those.
@@ -230,25 +235,15 @@ class Bound(Generic[In, Out]):
 
     async def delete(self) -> None:
         """Remove all that is under the key. Raises `ContinuationError` if it owns batch jobs."""
-        key = self._binding.key
-        await self._binding.edit(lambda contents: contents.check_owns_no_jobs(key))
+        await _mail.delete(self._binding.address)
 
     async def _decide(self, call_id: str, decide: Callable[[Snapshot], Snapshot]) -> None:
         binding = self._binding
         checks.instance("call_id", call_id, str, "the id of a pending call")
 
-        def rule(rows: dict[str, bytes]) -> RulingPart:
-            return KeyContents(rows, binding.flow).decide(call_id, decide)
-
-        def edit(contents: KeyContents) -> Writes:
-            contents.decide(call_id, decide)
-            return contents.rows.writes
-
         try:
-            if not await _mail.decide(binding.address, call_id, rule):
-                await binding.edit(edit, rows_to_decide(call_id))
-            return
-        except NotPending:
+            return await _mail.decide(binding.address, call_id, decide)
+        except _mail.NotPending:
             snapshot = await binding.read(_unless_stopped)
         if snapshot is not None:
             decide(snapshot)  # which says why it is not, unless a run has paused again meanwhile

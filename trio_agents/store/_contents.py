@@ -16,6 +16,8 @@
     The number of the `EdgeRun` that began the last turn.
 ``input``
     The digest of the run's input, if its journal has only what a guard made of that.
+``guarded``
+    Says that a run's hooks have checked its messages, so a letter may not be shown as it is.
 ``waiting``
     An input that waits while the decided calls of the run before it are carried out.
 ``letter/<number>``, ``ruled/<digest>``
@@ -49,6 +51,7 @@ from trio_agents._values.approvals import PendingCall
 from trio_agents._values.continuation import EMPTY, INTERRUPTED, Continuation
 from trio_agents._values.errors import ContinuationError
 from trio_agents._values.messages import Message, Text, ToolMessage, UserMessage
+from trio_agents._values.requests import Job
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents._values.wording import is_the_users
 from trio_agents.store._rows import Rows
@@ -60,7 +63,9 @@ _CONVERSATION = "conversation"
 _USAGE = "usage"
 _CUTS = "cuts"
 _INPUT = "input"
+_GUARDED = "guarded"
 HEADER_ROW = _PART + parts.HEADER
+JOB = _PART + "job/"
 ITEM = "item"
 BEGUN_BY = "begun-by"
 WAITING = "waiting"
@@ -71,8 +76,10 @@ RESULT = "result"
 _PAUSED = [Text("This call has not finished: the run is paused.")]
 
 
-class NotPending(Exception):
-    """The key has no such call that waits."""
+@attrs.frozen
+class Letter:
+    message: UserMessage
+    interrupt: bool = False
 
 
 @attrs.frozen
@@ -186,12 +193,12 @@ class KeyContents:
         return snapshot if has_tasks(storing.load(contents_of(snapshot))) else None
 
     def check_owns_no_jobs(self, key: str) -> None:
-        if self.rows.names(f"{_PART}job/"):
-            raise ContinuationError(
-                f"The run under the key {key!r:.80} owns batch jobs, which cost money and would be "
-                "lost. Call run() with no input to collect them; to stop them, cancel them first "
-                "with batch.cancel()."
-            )
+        if self.rows.names(JOB):
+            raise owns_jobs(key)
+
+    def note_guard(self) -> None:
+        if not self.rows.names(_GUARDED):
+            self.rows.put(_GUARDED, Count(1))
 
     def conversation(self) -> Continuation | None:
         left: Continuation | None = self._left or self.rows.get(_CONVERSATION)
@@ -202,7 +209,10 @@ class KeyContents:
         return conversation_in(snapshot, self.flow_of(snapshot) or self._flow)
 
     def messages_to_show(self) -> tuple[Message, ...]:
-        """The conversation's, but a call that waits for a person is not said to be interrupted."""
+        """The conversation's, but a call that waits for a person is not said to be interrupted.
+
+        Letters follow, as a message to a session does: the next run hears them before its input.
+        """
         messages = list((self.conversation() or EMPTY).messages)
         snapshot = self.snapshot
         if snapshot is not None and (snapshot.pending or has_unused_ruling(snapshot)):
@@ -214,6 +224,9 @@ class KeyContents:
                     )
                 if not isinstance(message, UserMessage):  # which may have been sent meanwhile
                     break
+        if messages and not self.rows.names(_GUARDED):
+            letters = sorted(self.rows.raw(LETTER).items())
+            messages += [read_value(data, Letter).message for _, data in letters]
         return tuple(messages)
 
     def fits(self, snapshot: Snapshot) -> bool:
@@ -274,18 +287,6 @@ class KeyContents:
         if parts.pending_slot(part.call_id) in self.journal:
             self.apply({parts.pending_slot(part.call_id): None, part.slot: part})
 
-    def decide(self, call_id: str, decide: Callable[[Snapshot], Snapshot]) -> parts.RulingPart:
-        """It needs only the `rows_to_decide`. Raises `NotPending`."""
-        pending = self.rows.get(_part_row(parts.pending_slot(call_id)))
-        if pending is None:
-            raise NotPending
-        self.journal = {pending.slot: pending}
-        [ruling] = contents_of(decide(Snapshot(Contents(self.journal.copy())))).all(
-            parts.RulingPart
-        )
-        self._take_ruling(ruling)
-        return ruling
-
     def undecide(self, call: PendingCall) -> None:
         pending = parts.PendingPart(call, 0)
         self.apply({parts.ruling_slot(call.id): None, pending.slot: pending})
@@ -313,8 +314,30 @@ class KeyContents:
         return Record(self._flow.name, None, self._flow)
 
 
-def rows_to_decide(call_id: str) -> list[str]:
-    return [_part_row(parts.pending_slot(call_id))]
+def pending_row(call_id: str) -> str:
+    return _part_row(parts.pending_slot(call_id))
+
+
+def job_row(job: Job) -> str:
+    return _part_row(parts.JobPart(job).slot)
+
+
+def ruling_on(
+    rows: Mapping[str, bytes], call_id: str, decide: Callable[[Snapshot], Snapshot]
+) -> parts.RulingPart:
+    """What ``decide`` makes of a call. It needs only the `pending_row`, and what that refers to."""
+    pending = Rows(rows, _KINDS).get(pending_row(call_id))
+    [ruling] = contents_of(decide(Snapshot(Contents({pending.slot: pending})))).all(
+        parts.RulingPart
+    )
+    return ruling
+
+
+def owns_jobs(key: str) -> ContinuationError:
+    return ContinuationError(
+        f"The run under the key {key!r:.80} owns batch jobs, which cost money and would be lost. "
+        "Call run() with no input to collect them, or stop() to cancel them."
+    )
 
 
 def title_of(messages: Iterable[Message], input: object = None) -> str | None:

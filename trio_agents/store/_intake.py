@@ -39,10 +39,11 @@ from trio_agents.store._contents import (
     has_unused_ruling,
 )
 from trio_agents.store._database import Database
-from trio_agents.store._lease import Found, Lease
+from trio_agents.store._lease import Lease
 from trio_agents.store._mail import Mailbox
 from trio_agents.store._rows import Writes
 from trio_agents.store._turns import Stamp, Turns, marks_for
+from trio_agents.store._writer import Found
 
 
 @attrs.frozen

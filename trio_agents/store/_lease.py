@@ -13,34 +13,28 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-import attrs
-import sqlalchemy as sa
 import trio
 
 from trio_agents._values.errors import AgentError
-from trio_agents._values.usage import Usage
 from trio_agents.store import _writer
 from trio_agents.store._database import Database, DatabaseFault, Setback
 from trio_agents.store._nearby import nearby
-from trio_agents.store._rows import Writes, fetch_whole
+from trio_agents.store._rows import Writes
 from trio_agents.store._tables import (
     ARCHIVE,
-    KEYS,
     MARK,
-    ROWS,
-    delete_keys,
     id_of,
+    owner_columns,
     to_bytes,
-    to_text,
-    write_value,
 )
-from trio_agents.store._writer import Commit, Look, RunEnd, Seen
+from trio_agents.store._writer import Commit, Found, Look, Summary
 
 _MOMENT = 0.25  # seconds
+_SILENT = Summary()
 _LOCKED = "another transaction keeps this key locked"
 
 # The lease has no time left. It keeps its holder, so that its last commit can be repeated.
@@ -90,28 +84,11 @@ def erased() -> LeaseLost:
     return LeaseLost("This run's key was erased, so the run has stopped.")
 
 
-@attrs.frozen
-class Found:
-    """What is stored under a key."""
-
-    state: str | None
-    """See `_tables.KEYS`. It is ``None`` for an unknown key."""
-    owner: str | None
-    rows: dict[str, bytes]
-    run: int | None = None
-    mail: int = 0
-
-
-@attrs.frozen
-class Summary:
-    """What a commit says of its key, for `Store.find`."""
-
-    state: str | None
-    owner: str | None
-    title: str | None
-    usage: Usage | None = None
-    run: int | None = None
-    end: RunEnd | None = None
+def busy(key: str, seconds_left: float) -> Busy:
+    return Busy(
+        f"Another run holds the key {key!r:.80}. Wait for its end, or stop() it. If its process "
+        f"has crashed, the key is free when its lease expires, in {math.ceil(seconds_left)} s."
+    )
 
 
 class Lease:
@@ -131,8 +108,7 @@ class Lease:
 
     async def read(self, shelves: Sequence[str] = ()) -> Found:
         """Look, without holding the key. If it has a mark in ``shelves``, read the archive."""
-        seen = await self._database.submit(_writer.perform, Look(self._id, shelves))
-        return await self._found(seen, shelves)
+        return await self._look(Look(self._id, shelves))
 
     async def take(self, owner: str | None, marks: Sequence[str], *, only_to_resume: bool) -> Found:
         """Hold the key, and `read` it. Raises `Busy`.
@@ -141,7 +117,7 @@ class Lease:
         `release_if_possible` afterwards, even if this raises.
         """
 
-        def check(seen: Seen) -> None:
+        def check(seen: Found) -> None:
             self.is_held = seen.holder == self.token
             if seen.is_queued and not self._is_claimed:
                 raise Queued(
@@ -151,57 +127,17 @@ class Lease:
             if self.is_held:
                 return
             if seen.seconds_left > 0:
-                raise self._busy(seen.seconds_left)
+                raise busy(self._key, seen.seconds_left)
             if not (only_to_resume and seen.state in (None, "idle")):
                 raise Setback(_LOCKED)
 
-        terms = self.token, self._database.lease, only_to_resume
-        job = Look(self._id, marks, *terms, to_bytes(self._key), *owner_columns(owner))
+        terms = self._database.lease, only_to_resume, to_bytes(self._key), *owner_columns(owner)
         self.is_held = True  # an attempt that fails may have taken it all the same
         try:
-            return await self._found(await self._submit(job, check), marks)
+            return await self._look(Look(self._id, marks, self.token, terms), check)
         except BaseException:
             self._is_patient = False  # there is no work to save, so no long wait is worth it
             raise
-
-    async def edit(
-        self, change: Callable[[Found], Writes | None], names: list[str] | None = None
-    ) -> None:
-        """Write what ``change`` gives, or for ``None`` delete the key. Raises `Busy`.
-
-        It is given the key's rows, or only those that have these ``names``. It is one transaction,
-        so that it makes nobody else `Busy`, and a crash leaves no lease.
-        """
-        now = self._database.now()
-        its_rows = sa.select(ROWS.c.name, ROWS.c.data).where(ROWS.c.key_id == self._id)
-        the_key = KEYS.c.id == self._id
-        is_free = (KEYS.c.expires <= now) & KEYS.c.holder.is_distinct_from(self.token)
-        take = KEYS.update().where(the_key, is_free).values(holder=self.token, sent=None)
-        look = sa.select(
-            KEYS.c.state, KEYS.c.owner, KEYS.c.holder, KEYS.c.run, KEYS.c.expires - now
-        )
-
-        def work(connection: sa.Connection) -> None:
-            def fetch(names: Collection[str] | None) -> dict[str, bytes]:
-                query = its_rows if names is None else its_rows.where(ROWS.c.name.in_(names))
-                return {row.name: row.data for row in connection.execute(query)}
-
-            is_taken = connection.execute(take).rowcount
-            row = connection.execute(look.where(the_key)).first()
-            state, owner, holder, run, left = row or (None, None, None, None, None)
-            if not is_taken and holder == self.token:
-                return  # an earlier attempt committed, and its answer was lost
-            if not is_taken and left is not None:
-                raise self._busy(left)
-            rows = fetch(None) if names is None else fetch_whole(fetch, names)
-            writes = change(Found(state, None if owner is None else to_text(owner), rows))
-            if writes is not None:
-                job = Commit(self._id, self.token, ENDED, writes, state, run=run)
-                _writer.perform(self._database, connection, [job])
-            elif is_taken:
-                delete_keys(connection, [self._id])
-
-        await self._database.transact(work)
 
     async def confirm(self) -> None:
         """Raise `LeaseLost` unless the key is ours, and will be for a while yet."""
@@ -264,13 +200,7 @@ class Lease:
                     "longer lease=."
                 )
 
-        job = Commit(self._id, self.token, seconds, writes)
-        if summary is not None:
-            job.state, job.run, job.end = summary.state, summary.run, summary.end
-            job.owner, job.owner_id = owner_columns(summary.owner)
-            job.title = to_bytes(summary.title) if summary.title else None
-            job.usage = None if summary.usage is None else write_value(summary.usage)
-        await self._submit(job, check)
+        await self._submit(Commit(self._id, self.token, seconds, writes, summary or _SILENT), check)
 
     async def _submit(self, job: Look | Commit, check: Callable[[Any], None]) -> Any:
         """Once it has waited for the database in vain, its clean-up hardly waits."""
@@ -282,19 +212,7 @@ class Lease:
         self._is_patient = True
         return outcome
 
-    async def _found(self, seen: Seen, shelves: Sequence[str]) -> Found:
-        if any(shelf in seen.rows for shelf in shelves if shelf.startswith(MARK)):
-            return await self.read([ARCHIVE])
-        owner = None if seen.owner is None else to_text(seen.owner)
-        return Found(seen.state, owner, seen.rows, seen.run, seen.mail)
-
-    def _busy(self, seconds_left: float) -> Busy:
-        return Busy(
-            f"Another run holds the key {self._key!r:.80}. Wait for its end, or stop() it. If its "
-            "process has crashed, the key is free when its lease expires, in "
-            f"{math.ceil(max(seconds_left, 0))} s."
-        )
-
-
-def owner_columns(owner: str | None) -> tuple[bytes | None, bytes | None]:
-    return (None, None) if owner is None else (to_bytes(owner), id_of(owner))
+    async def _look(self, job: Look, check: Callable[[Found], None] = lambda _: None) -> Found:
+        found: Found = await self._submit(job, check)
+        is_archived = any(shelf in found.rows for shelf in job.shelves if shelf.startswith(MARK))
+        return await self.read([ARCHIVE]) if is_archived else found

@@ -21,12 +21,21 @@ import sqlalchemy as sa
 import trio
 
 from trio_agents._format.parts import RulingPart
+from trio_agents._format.snapshot import Snapshot
 from trio_agents._run.start import check_owner
 from trio_agents._values.errors import ContinuationError
-from trio_agents._values.messages import UserMessage
-from trio_agents.store._contents import LETTER, RULED, WAITING, NotPending, rows_to_decide
+from trio_agents.store._contents import (
+    JOB,
+    LETTER,
+    RULED,
+    WAITING,
+    Letter,
+    owns_jobs,
+    pending_row,
+    ruling_on,
+)
 from trio_agents.store._database import Database, DatabaseFault, Setback
-from trio_agents.store._lease import ENDED, new_token
+from trio_agents.store._lease import ENDED, busy, new_token
 from trio_agents.store._nearby import QUEUE, nearby, wait, wait_for_key
 from trio_agents.store._rows import Rows, fetch_whole
 from trio_agents.store._tables import (
@@ -37,6 +46,7 @@ from trio_agents.store._tables import (
     MOVE_UP,
     ROWS,
     RUNS,
+    delete_keys,
     id_of,
     read_value,
     to_text,
@@ -48,10 +58,8 @@ _LAST = 10**18 - 1  # no post has a higher number
 _PUT = f"INSERT INTO {ROWS.name} (key_id, name, data) VALUES (:id, :name, :data)"
 
 
-@attrs.frozen
-class Letter:
-    message: UserMessage
-    interrupt: bool = False
+class NotPending(Exception):
+    """The key has no such call that waits."""
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -69,18 +77,29 @@ class Address:
     def ask(self, connection: sa.Connection, statement: str, **given: object) -> list[Any]:
         return self.database.ask(connection, statement, id=self.id, **given)
 
-    def lock(self, connection: sa.Connection) -> Any:
-        """Begin a post, and give the key's row, or ``None``."""
-        count = "mail = coalesce(mail, CAST(NOW * 1e6 AS bigint)) + 1"
-        self.ask(connection, f"UPDATE {KEYS.name} SET {count} WHERE id = :id")
+    def lock(self, connection: sa.Connection, queues: bool = False) -> Any:
+        """Begin a post, and give the key's row, or ``None``.
+
+        If it ``queues`` a run, that saves a `recount`. If it then does not, it must make one.
+        """
+        count = "coalesce(mail, CAST(NOW * 1e6 AS bigint)) + 1"
+        changes = f"mail = {count}, queued = {count}" if queues else f"mail = {count}"
+        self.ask(connection, f"UPDATE {KEYS.name} SET {changes} WHERE id = :id")
         look = f"""SELECT k.state, k.owner, k.holder, k.mail, k.run, k.stop,
-                k.expires > NOW AS is_held, {IS_QUEUED} AS is_queued,
+                k.expires - NOW AS seconds_left, k.expires > NOW AS is_held,
+                {IS_QUEUED} AS is_queued,
                 (SELECT number FROM {RUNS.name} WHERE key_id = :id AND holder = k.holder) AS served
             FROM {KEYS.name} AS k WHERE id = :id"""
         for key in self.ask(connection, look):
             check_owner(key.owner and to_text(bytes(key.owner)), self.owner)
             return key
         return None
+
+    def recount(self, connection: sa.Connection) -> None:
+        """End a post that may have changed the key's queue."""
+        last = f"""SELECT max(coalesce(woken, number)) FROM {RUNS.name}
+            WHERE key_id = :id AND state = 'queued'"""
+        self.ask(connection, f"UPDATE {KEYS.name} SET queued = ({last}) WHERE id = :id")
 
     def unknown(self, run_id: str | None = None) -> ContinuationError:
         what = "Nothing is" if run_id is None else f"No recent run with the id {run_id!r:.80} is"
@@ -132,51 +151,69 @@ async def send(to: Address, letter: Letter) -> None:
     to.ring()
 
 
-async def decide(to: Address, call_id: str, rule: Callable[[dict[str, bytes]], RulingPart]) -> bool:
-    """If the key's run was submitted, post what ``rule`` makes of the call's rows, and wake it.
+async def decide(to: Address, call_id: str, rule: Callable[[Snapshot], Snapshot]) -> None:
+    """Post what ``rule`` makes of a snapshot that has only this call. Raises `NotPending`.
 
-    Raises `NotPending`.
+    A submitted run is woken. Any other takes it when it is resumed, and while held it is `Busy`.
     """
-    ruled = _ruling_row(call_id)
+    pending, ruled = pending_row(call_id), _ruling_row(call_id)
     named = f"SELECT name, data FROM {ROWS.name} WHERE key_id = :id AND name IN :names"
-    posted: list[bytes] = []
+    # A caller's run that has only stalled would never look for it, and so must not go on.
+    note = f"""UPDATE {KEYS.name} SET updated = CAST(NOW * 1e6 AS bigint),
+        holder = CASE WHEN run IS NOT NULL THEN holder END WHERE id = :id"""
+    posted: list[RulingPart] = []
 
-    def work(connection: sa.Connection) -> bool:
+    def work(connection: sa.Connection) -> None:
         def fetch(names: Collection[str]) -> dict[str, bytes]:
             return {name: bytes(data) for name, data in to.ask(connection, named, names=[*names])}
 
         key = to.lock(connection)
-        if key is not None and key.state == "stopped":
+        if key is None or key.state == "stopped":
             raise NotPending
-        if key is None or key.run is None:
-            return False
-        rows = fetch_whole(fetch, [*rows_to_decide(call_id), ruled, WAITING])
+        rows = fetch_whole(fetch, [pending, ruled, WAITING])
+        earlier = read_value(rows[ruled], RulingPart) if ruled in rows else None
+        if posted and (earlier in posted or not rows):
+            return  # an attempt whose answer was lost
+        if key.is_held and key.run is None:
+            raise busy(to.key, key.seconds_left)
         if key.is_held and (_at_work(key) != key.run or WAITING in rows):
             raise Setback("another run is about to take this one's place")
-        earlier = rows.pop(ruled, None)
-        if posted and (earlier in posted or not rows):
-            return True  # an attempt whose answer was lost
-        if earlier is not None:
+        if earlier is not None or pending not in rows:
             raise NotPending
-        ruling = rule(rows)
-        posted.append(write_value(ruling))
-        post_rulings(connection, to, key, [ruling])
-        return True
+        posted[:] = [ruling_on(rows, call_id, rule)]
+        post_rulings(connection, to, key, posted)
+        to.ask(connection, note)
 
-    is_posted = await to.database.transact(work)
+    await to.database.transact(work)
     to.ring()
-    return is_posted
 
 
 def post_rulings(
     connection: sa.Connection, to: Address, key: Any, rulings: list[RulingPart]
 ) -> None:
-    """Post them to the run of ``key``, which is what `Address.lock` gave, and queue it again."""
+    """Post them to the run of ``key``, which is what `Address.lock` gave."""
     wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
     for ruling in rulings:
         to.ask(connection, _PUT, name=_ruling_row(ruling.call_id), data=write_value(ruling))
-    to.ask(connection, wake, mail=key.mail, run=key.run)
+    if key.run is not None:
+        to.ask(connection, wake, mail=key.mail, run=key.run)
+        to.recount(connection)
+
+
+async def delete(to: Address) -> None:
+    jobs = f"SELECT 1 FROM {ROWS.name} WHERE key_id = :id AND name LIKE '{JOB}%'"
+
+    def work(connection: sa.Connection) -> None:
+        if (key := to.lock(connection)) is None:
+            return
+        if key.is_held:
+            raise busy(to.key, key.seconds_left)
+        if to.ask(connection, jobs):
+            raise owns_jobs(to.key)
+        delete_keys(connection, [to.id])
+
+    await to.database.transact(work)
 
 
 async def stop(to: Address, run_id: str | None) -> None:
@@ -213,6 +250,7 @@ async def stop(to: Address, run_id: str | None) -> None:
             to.ask(connection, end_key if is_the_keys else tell_holder)
         to.ask(connection, end_runs, low=low, high=high)
         to.ask(connection, MOVE_UP)
+        to.recount(connection)
         holder: str | None = key.holder if is_hit else None
         return holder
 

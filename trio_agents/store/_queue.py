@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from trio_agents._graph.node import Node
 from trio_agents.store._database import Database
-from trio_agents.store._lease import Busy, owner_columns, stopped
+from trio_agents.store._lease import Busy, stopped
 from trio_agents.store._mail import Address
 from trio_agents.store._tables import (
     KEYS,
@@ -28,6 +28,7 @@ from trio_agents.store._tables import (
     RUNS,
     begin_writing,
     id_of,
+    owner_columns,
     to_bytes,
     to_text,
 )
@@ -136,7 +137,7 @@ def enqueue(
     owner = dict(zip(["owner", "owner_id"], owner_columns(to.owner), strict=True))
     if submission is not None:
         to.ask(connection, add_key, text=to_bytes(to.key), **owner)
-    key = to.lock(connection)
+    key = to.lock(connection, queues=True)
     if key is None:
         raise to.unknown()
     if key.state is None or (key.owner is None and to.owner is not None):
@@ -144,14 +145,15 @@ def enqueue(
     runs = to.ask(connection, look, run_id=id_of(run_id), run=key.run)
     ids = {run.number: to_text(bytes(run.text)) for run in runs}
     queued = [run.number for run in runs if run.state == "queued"]
-    if run_id in ids.values():
-        return run_id
-    if submission is None and is_any and queued:
-        return ids[queued[0]]
+    resumes_any = submission is None and is_any
+    if run_id in ids.values() or (resumes_any and queued):
+        to.recount(connection)
+        return run_id if run_id in ids.values() else ids[queued[0]]
     if submission is None and key.state == "stopped" and not revives:
         raise stopped(to.key)
-    if submission is None and is_any and key.run in ids and not key.is_held:
+    if resumes_any and key.run in ids and not key.is_held:
         to.ask(connection, again, run=key.run, mail=key.mail)
+        to.recount(connection)
         return ids[key.run]
     if len(queued) >= MAX_QUEUED:
         raise Busy(f"The key {to.key!r:.80} has {MAX_QUEUED:,} runs queued. Wait, or stop() them.")
@@ -169,6 +171,7 @@ def retry(connection: sa.Connection, to: Address, run_id: str) -> None:
         given = {"run_id": id_of(run_id), "run": key.run}
         if key.state != "stopped":
             to.ask(connection, again, mail=key.mail, **given)
+            to.recount(connection)
         elif to.ask(connection, f"SELECT 1 FROM {RUNS.name} WHERE {which}", **given):
             raise stopped(to.key)
 

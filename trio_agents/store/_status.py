@@ -42,11 +42,13 @@ _LONGEST = datetime.timedelta(days=1_000_000)  # whose microseconds still fit a 
 _KEYS_AT_ONCE = 200
 _STORED_AS = {
     "queued": [],
-    "failed": ["failed", "queued"],
     "running": ["unfinished", "stopped"],
     "interrupted": ["unfinished", "interrupted"],
 }
-_BY_ITS_RUNS = {"queued": RUNS.c.state == "queued", "running": RUNS.c.holder.is_not(None)}
+_BY_ITS_RUNS = {
+    "queued": KEYS.c.queued.is_not(None),
+    "running": KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(RUNS.c.holder.is_not(None))),
+}
 _QUEUED = (
     sa.select(RUNS.c.flow)
     .where(RUNS.c.key_id == KEYS.c.id, RUNS.c.state == "queued")
@@ -102,7 +104,7 @@ async def find(
         # A query for each way to have that state, so that each can follow an index.
         ways = [KEYS.c.state == stored for stored in _STORED_AS.get(state, [state])]
         if state in _BY_ITS_RUNS:
-            ways.append(KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(_BY_ITS_RUNS[state])))
+            ways.append(_BY_ITS_RUNS[state])
         queries = [query.where(way, state_of_key(database) == state) for way in ways]
 
     def work(connection: sa.Connection) -> list[Status]:

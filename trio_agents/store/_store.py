@@ -169,8 +169,6 @@ class Store:
     ) -> list[Status]:
         """A page of statuses, newest first. It costs the same however many keys there are.
 
-        But a page of those that are ``"queued"`` reads the whole queue.
-
         :param owner: With none, everyone's keys are listed.
         :param before: The last status of the page before.
         """

@@ -15,6 +15,7 @@ Meanwhile the new input, and whatever is sent after it, is stored as *waiting*.
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -34,6 +35,7 @@ from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import AgentError, Blocked, ContinuationError
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
+from trio_agents.store import _jobs
 from trio_agents.store._contents import (
     HEADER_ROW,
     LETTER,
@@ -44,12 +46,12 @@ from trio_agents.store._contents import (
 )
 from trio_agents.store._database import Database
 from trio_agents.store._intake import Intake, Order
-from trio_agents.store._lease import RUNNING_UNDER, Lease, Summary, stopped
+from trio_agents.store._lease import RUNNING_UNDER, Lease, stopped
 from trio_agents.store._log import write_events
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import CUTS, MARK, id_of
 from trio_agents.store._transcript import Messages, find_cut
-from trio_agents.store._writer import UNUSED, RunEnd
+from trio_agents.store._writer import UNUSED, RunEnd, Summary
 
 
 class StoredRun(Intake):
@@ -67,6 +69,7 @@ class StoredRun(Intake):
         super().__init__(database, flow, key, order, lease)
         self._last: Completed | Failed | None = None
         self._stopping = trio.CancelScope()
+        self._ending_jobs: Collection[str] = ()
         self._lingering: set[str] = set()
         self._summary: Summary | None = None  # the last that was committed
         self._title: str | None = None
@@ -114,6 +117,8 @@ class StoredRun(Intake):
         """See `Mailbox`. A letter that comes too late stays where it is, for the key's next run."""
         self._mailbox.add(letters)
         if is_stopped:
+            assert self._line is not None
+            self._ending_jobs = self._ending_jobs or _jobs.disown(self._line.invocation)
             self._stopping.cancel()
         elif letters and self._line is self.start:
             invocation = self.started().invocation
@@ -183,6 +188,8 @@ class StoredRun(Intake):
             assert self._line is not None  # whose journal has it from now on, if that is saved
             left = None if self.saves_steps else self._left_conversation(self._line)
             self._contents.set_conversation(left)
+            if self._line.is_hooked("message"):
+                self._contents.note_guard()
         self._turns.follow(changes)
         if not self._has_begun:
             self._turns.archive_the_old()
@@ -357,6 +364,7 @@ class StoredRun(Intake):
                     output = await (
                         start.perform() if self.saves_steps else self._perform_unsaved(start)
                     )
+                await _jobs.wait_until_gone(self._ending_jobs)
             finally:
                 RUNNING_UNDER.reset(token)
                 renewing.cancel()

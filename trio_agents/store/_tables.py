@@ -25,9 +25,9 @@ LOG_SECONDS = 120
 METADATA = sa.MetaData()
 
 
-def _index_if_set(name: str, *columns: str) -> sa.Index:
-    """An index of the rows in which the first of its columns is not null."""
-    where = sa.text(f"{columns[0]} IS NOT NULL")
+def _index_if_set(name: str, *columns: str, of: str = "") -> sa.Index:
+    """An index of the rows in which one column is not null: by default, the first of its own."""
+    where = sa.text(f"{of or columns[0]} IS NOT NULL")
     return sa.Index(f"trio_agents_{name}", *columns, sqlite_where=where, postgresql_where=where)
 
 
@@ -54,12 +54,17 @@ KEYS = sa.Table(
     sa.Column("sent", sa.BigInteger),  # the number of the holder's last commit
     sa.Column("run", sa.BigInteger),  # the submitted run that its journal or result is of, if any
     sa.Column("mail", sa.BigInteger),  # numbers all that is posted to it. See `_mail`
+    # The last post that queued one of its runs, until none is queued. It only lets `find` follow
+    # an index: it may be left over when the queue is empty, but is never missing.
+    sa.Column("queued", sa.BigInteger),
     sa.Column("stop", sa.Text),  # the holder that has been asked to stop
     sa.Column("watched", sa.Double),  # when a watcher last said that it was there
     sa.Index("trio_agents_keys_by_time", "updated", "id"),
     sa.Index("trio_agents_keys_by_state", "state", "updated", "id"),
     _index_if_set("keys_by_owner_id", "owner_id", "updated", "id"),
     _index_if_set("keys_by_owner_id_state", "owner_id", "state", "updated", "id"),
+    _index_if_set("keys_queued", "updated", "id", of="queued"),
+    _index_if_set("keys_queued_by_owner_id", "owner_id", "updated", "id", of="queued"),
 )
 # What a run reads is under its key's id. The rest is on *shelves*: under the id and a suffix.
 ROWS = sa.Table(
@@ -215,7 +220,7 @@ def to_bytes(text: str) -> bytes:
 
 
 def to_text(data: bytes) -> str:
-    return data.decode(errors="surrogatepass")
+    return str(data, errors="surrogatepass")  # a driver may give a memoryview
 
 
 def id_of(text: str) -> bytes:
@@ -225,3 +230,7 @@ def id_of(text: str) -> bytes:
 def notes_of(owner: str) -> bytes:
     """An owner's namespace, which no name gives. It ends in their id, and so has their lock."""
     return b"owner:" + id_of(owner)
+
+
+def owner_columns(owner: str | None) -> tuple[bytes | None, bytes | None]:
+    return (None, None) if owner is None else (to_bytes(owner), id_of(owner))

@@ -34,7 +34,7 @@ from trio_agents.store._binding import Binding
 from trio_agents.store._contents import BEGUN_BY, Count, KeyContents
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._intake import Order, check_is_outermost
-from trio_agents.store._lease import Lease, LeaseLost, Stopped, Summary, new_token
+from trio_agents.store._lease import Lease, LeaseLost, Stopped, new_token
 from trio_agents.store._log import Log
 from trio_agents.store._mail import POLL_SECONDS
 from trio_agents.store._nearby import QUEUE, nearby, wait
@@ -43,7 +43,7 @@ from trio_agents.store._rows import Writes, reading
 from trio_agents.store._stored_run import StoredRun
 from trio_agents.store._tables import id_of, read_value, write_value
 from trio_agents.store._turns import Stamp
-from trio_agents.store._writer import RunEnd
+from trio_agents.store._writer import RunEnd, Summary
 
 _WATCHED_SECONDS = 3
 """For how long a watcher that has said that it is there is taken to be."""

@@ -22,10 +22,22 @@ from typing import Any
 import attrs
 import sqlalchemy as sa
 
+from trio_agents._values.usage import Usage
 from trio_agents.store._database import Database
 from trio_agents.store._engine import LOCK_SECONDS
 from trio_agents.store._rows import Writes
-from trio_agents.store._tables import IS_QUEUED, KEYS, LOG_SECONDS, ROWS, RUNS, shelf_of
+from trio_agents.store._tables import (
+    IS_QUEUED,
+    KEYS,
+    LOG_SECONDS,
+    ROWS,
+    RUNS,
+    owner_columns,
+    shelf_of,
+    to_bytes,
+    to_text,
+    write_value,
+)
 
 UNUSED = "unused"
 """To commit this state is to leave the key with none, as if no run had been stored under it."""
@@ -41,11 +53,8 @@ class Look:
     id: bytes
     shelves: Sequence[str] = ()
     token: str | None = None
-    seconds: float = 0
-    only_to_resume: bool = False
-    text: bytes = b""
-    owner: bytes | None = None
-    owner_id: bytes | None = None
+    terms: Sequence[object] = ()
+    """The rest of the `_TAKE_FIELDS`."""
     weight = 50_000  # what a key's rows are taken to weigh, before they have been read
 
     @property
@@ -54,13 +63,13 @@ class Look:
 
 
 @attrs.define(eq=False, repr=False)
-class Seen:
-    """What a `Look` gives."""
+class Found:
+    """What is stored under a key, which a `Look` gives."""
 
-    rows: dict[str, bytes] = attrs.Factory(dict)
-    state: str | None = None
-    """``None`` for an unknown key."""
-    owner: bytes | None = None
+    state: str | None
+    """See `_tables.KEYS`. It is ``None`` for an unknown key."""
+    owner: str | None
+    rows: dict[str, bytes]
     holder: str | None = None
     seconds_left: float = 0
     run: int | None = None
@@ -79,6 +88,26 @@ class RunEnd:
     """The key's, when it was taken. A later decision keeps the run from staying paused."""
 
 
+@attrs.frozen
+class Summary:
+    """What a commit says of its key, for `Store.find`. A key keeps its first owner and title."""
+
+    state: str | None = None
+    """With none, only the ``end`` is written."""
+    owner: str | None = None
+    title: str | None = None
+    usage: Usage | None = None
+    run: int | None = None
+    end: RunEnd | None = None
+
+    def row(self) -> tuple[object, ...]:
+        """Its share of the `_COMMIT_FIELDS`, and then the `_END_FIELDS`."""
+        title = to_bytes(self.title) if self.title else None
+        usage = None if self.usage is None else write_value(self.usage)
+        end = [None] * 4 if self.end is None else attrs.astuple(self.end)
+        return self.state, *owner_columns(self.owner), title, usage, self.run, *end
+
+
 @attrs.define(eq=False, repr=False)
 class Commit:
     """If the key is still ours, write under it, and hold it for ``seconds``.
@@ -91,14 +120,10 @@ class Commit:
     token: str
     seconds: float
     writes: Writes
-    state: str | None = None
-    """With one, the fields below are written too. A key keeps its first owner and title."""
-    owner: bytes | None = None
-    owner_id: bytes | None = None
-    title: bytes | None = None
-    usage: bytes | None = None
-    run: int | None = None
-    end: RunEnd | None = None
+    summary: Summary
+
+    def row(self) -> tuple[object, ...]:
+        return self.id, self.token, self.seconds, *self.summary.row()
 
     @property
     def lock(self) -> object:
@@ -114,9 +139,9 @@ def perform(database: Database, connection: sa.Connection, jobs: list[Any]) -> l
     takes = [job for job in looks if job.token]
     commits = [job for job in jobs if isinstance(job, Commit)]
     dialect = (_Sqlite if database.is_sqlite else _Postgresql)(connection, database.now_in_sql())
-    outcomes: dict[object, object] = {}
+    outcomes: dict[object, Any] = {}
     if takes:
-        dialect.take(takes)
+        dialect.take([(job.id, job.token, *job.terms) for job in takes])
     if looks:
         outcomes.update(zip(looks, _read(connection, database.now_in_sql(), looks), strict=True))
     # Last, so that no other failure makes a run give its key up a second time.
@@ -124,18 +149,17 @@ def perform(database: Database, connection: sa.Connection, jobs: list[Any]) -> l
         ours = dialect.commit(commits)
         outcomes.update({job: ours.get(job.id, False) for job in commits})
     for job in takes:
-        seen = outcomes[job]
-        if isinstance(seen, Seen) and seen.holder == job.token:
+        if outcomes[job].holder == job.token:
             database.keep_open(job.token)
     return [outcomes[job] for job in jobs]
 
 
-def _read(connection: sa.Connection, now: str, looks: list[Look]) -> Iterator[Seen]:
+def _read(connection: sa.Connection, now: str, looks: list[Look]) -> Iterator[Found]:
     places = [[look.id, *(look.id + shelf.encode() for shelf in look.shelves)] for look in looks]
     # One statement, so that it sees one moment without a lock.
     query = sa.text(
         f"""SELECT id, state, owner, holder, expires - {now}, run, coalesce(mail, 0),
-                mail IS NOT NULL AND {IS_QUEUED}
+                queued IS NOT NULL AND {IS_QUEUED}
             FROM {KEYS.name} AS k WHERE id IN :ids
             UNION ALL SELECT key_id, name, data, NULL, NULL, NULL, NULL, NULL
             FROM {ROWS.name} WHERE key_id IN :places"""
@@ -147,10 +171,11 @@ def _read(connection: sa.Connection, now: str, looks: list[Look]) -> Iterator[Se
         if left is None:
             rows[bytes(id)][name] = bytes(data)
         else:
-            keys[bytes(id)] = name, None if data is None else bytes(data), holder, left, *mail
+            keys[bytes(id)] = name, None if data is None else to_text(data), holder, left, *mail
     for look, own in zip(looks, places, strict=True):
         found = {name: data for place in own for name, data in rows[place].items()}
-        yield Seen(found, *keys.get(look.id, ()))
+        state, owner, *rest = keys.get(look.id, (None, None))
+        yield Found(state, owner, found, *rest)
 
 
 def _changes(job: Commit) -> Iterator[tuple[bytes, str, bytes | None]]:
@@ -158,34 +183,36 @@ def _changes(job: Commit) -> Iterator[tuple[bytes, str, bytes | None]]:
         yield job.id + shelf_of(name).encode(), name, data
 
 
-def _ends(jobs: list[Commit]) -> list[tuple[object, ...]]:
-    return [(job.id, *attrs.astuple(job.end)) for job in jobs if job.end is not None]
-
-
 # Both dialects join the table of keys, ``k``, with a table of jobs, ``j``.
 _TAKE_FIELDS = "id", "token", "seconds", "only_to_resume", "text", "owner", "owner_id"
 _COMMIT_FIELDS = "id", "token", "seconds", "state", "owner", "owner_id", "title", "usage", "run"
-_END_FIELDS = "id", "number", "state", "outcome", "mail"
+_END_FIELDS = "number", "ending", "outcome", "mail"
 _CAN_TAKE = """k.id = j.id AND (k.holder = j.token OR k.expires <= {now})
     AND (NOT j.only_to_resume OR k.state <> 'idle')"""
 _IS_EMPTY = "k.state IS NULL AND k.mail IS NULL"
 # Whoever stops a run marks it at once, in case its holder is dead. Only a result undoes that.
+# A key whose first run ends before it could begin has failed. PostgreSQL may not see a run that was
+# queued while this statement waited, so after any such post ``queued`` stays.
 _DESCRIBE = f"""usage = coalesce(j.usage, k.usage),
     state = CASE WHEN k.stop = j.token AND j.state <> 'idle' THEN 'stopped'
+        WHEN coalesce(j.state, k.state) = 'queued' AND j.ending <> 'queued' THEN 'failed'
         ELSE nullif(coalesce(j.state, k.state), '{UNUSED}') END,
+    queued = CASE WHEN j.ending <> 'queued' AND k.queued <= j.mail AND NOT EXISTS (
+            SELECT 1 FROM {RUNS.name} WHERE key_id = k.id AND number <> j.number
+            AND state = 'queued') THEN NULL ELSE k.queued END,
     run = CASE WHEN j.state IS NULL THEN k.run ELSE j.run END,
     owner = coalesce(k.owner, j.owner), owner_id = coalesce(k.owner_id, j.owner_id),
     title = coalesce(k.title, j.title),
     updated = CASE WHEN j.state IS NULL THEN k.updated ELSE CAST({{now}} * 1e6 AS bigint) END"""
 # A commit may be repeated after its run has been queued again, which must stand.
 _END_RUNS = f"""UPDATE {RUNS.name} AS r
-    SET state = CASE WHEN r.state = 'stopped' AND e.state <> 'idle' THEN r.state
-            WHEN r.woken > e.mail AND e.state = 'paused' THEN 'queued'
-            WHEN r.woken > e.mail AND e.state = 'failed' AND r.holder IS NULL THEN 'queued'
-            ELSE e.state END,
-        input = CASE WHEN e.state = 'queued' THEN r.input END, outcome = e.outcome,
+    SET state = CASE WHEN r.state = 'stopped' AND j.ending <> 'idle' THEN r.state
+            WHEN r.woken > j.mail AND j.ending = 'paused' THEN 'queued'
+            WHEN r.woken > j.mail AND j.ending = 'failed' AND r.holder IS NULL THEN 'queued'
+            ELSE j.ending END,
+        input = CASE WHEN j.ending = 'queued' THEN r.input END, outcome = j.outcome,
         holder = NULL, deaths = 0, ended = {{now}}, sweep = {{now}} + {LOG_SECONDS}
-    FROM {{ends}} WHERE r.key_id = e.id AND r.number = e.number"""
+    FROM {{jobs}} WHERE r.key_id = j.id AND r.number = j.number"""
 _ADD_KEYS = f"""INSERT INTO {KEYS.name} (id, text, owner, owner_id, holder, expires, updated)
     SELECT id, text, owner, owner_id, token, {{now}} + seconds, CAST({{now}} * 1e6 AS bigint)
     FROM {{jobs}}
@@ -202,11 +229,10 @@ class _Sqlite:
     _connection: sa.Connection
     _now: str
 
-    def take(self, jobs: list[Look]) -> None:
+    def take(self, rows: list[tuple[object, ...]]) -> None:
         now, table = self._now, self._table(_TAKE_FIELDS)
-        rows = [[getattr(job, field) for field in _TAKE_FIELDS] for job in jobs]
         take = f"UPDATE {KEYS.name} AS k SET holder = j.token, expires = {now} + j.seconds"
-        if self._run(f"{take} FROM {table} WHERE {_CAN_TAKE.format(now=now)}", rows) < len(jobs):
+        if self._run(f"{take} FROM {table} WHERE {_CAN_TAKE.format(now=now)}", rows) < len(rows):
             self._run(_ADD_KEYS.format(now=now, jobs=table), rows)
 
     def commit(self, jobs: list[Commit]) -> dict[bytes, bool | None]:
@@ -217,11 +243,13 @@ class _Sqlite:
         if self._run(renew, [(job.id, job.token, job.seconds) for job in jobs]) < len(jobs):
             # Some key was lost, so find out which.
             jobs = [job for job in jobs if self._run(renew, [(job.id, job.token, job.seconds)])]
-        describe = f"""UPDATE {KEYS.name} AS k SET {_DESCRIBE.format(now=now)}
-            FROM {self._table(_COMMIT_FIELDS)} WHERE k.id = j.id"""
-        self._run(describe, [[getattr(j, f) for f in _COMMIT_FIELDS] for j in jobs if j.state])
-        self._run(_END_RUNS.format(now=now, ends=self._table(_END_FIELDS, "e")), _ends(jobs))
-        empty = [[job.id] for job in jobs if job.seconds < 0 and not job.state]
+        table = self._table(_COMMIT_FIELDS + _END_FIELDS)
+        describe = f"UPDATE {KEYS.name} AS k SET {_DESCRIBE} FROM {table} WHERE k.id = j.id"
+        ends = [job.row() for job in jobs if job.summary.end]
+        others = [job.row() for job in jobs if job.summary.state and not job.summary.end]
+        self._run(describe.format(now=now), ends + others)
+        self._run(_END_RUNS.format(now=now, jobs=table), ends)
+        empty = [[job.id] for job in jobs if job.seconds < 0 and not job.summary.state]
         self._run(f"DELETE FROM {KEYS.name} AS k WHERE id IN (<values>) AND {_IS_EMPTY}", empty)
         changes = [change for job in jobs for change in _changes(job)]
         drop = f"DELETE FROM {ROWS.name} WHERE (key_id, name) IN (SELECT * FROM (<values>))"
@@ -230,9 +258,9 @@ class _Sqlite:
         return {job.id: True for job in jobs}
 
     @staticmethod
-    def _table(fields: Sequence[str], name: str = "j") -> str:
+    def _table(fields: Sequence[str]) -> str:
         columns = [f"column{number} AS {field}" for number, field in enumerate(fields, 1)]
-        return f"(SELECT {', '.join(columns)} FROM (<values>)) AS {name}"
+        return f"(SELECT {', '.join(columns)} FROM (<values>)) AS j"
 
     def _run(self, statement: str, rows: Sequence[Sequence[object]]) -> int:
         count = 0
@@ -252,7 +280,7 @@ class _Postgresql:
     _connection: sa.Connection
     _now: str
 
-    def take(self, jobs: list[Look]) -> None:
+    def take(self, rows: list[tuple[object, ...]]) -> None:
         now = self._now
         statement = f"""{self._opening(_TAKE_FIELDS)},
             taken AS (
@@ -260,7 +288,6 @@ class _Postgresql:
                     sent = CASE WHEN k.holder = j.token THEN k.sent END
                 FROM j JOIN free USING (id) WHERE {_CAN_TAKE.format(now=now)})
             {_ADD_KEYS.format(now=now, jobs="j")}"""
-        rows = [[getattr(job, field) for field in _TAKE_FIELDS] for job in jobs]
         self._connection.execute(sa.text(statement), {"jobs": self._json(rows)})
 
     def commit(self, jobs: list[Commit]) -> dict[bytes, bool | None]:
@@ -269,8 +296,7 @@ class _Postgresql:
         is_ours = "k.id = j.id AND k.holder = j.token"
         is_next = f"{is_ours} AND coalesce(k.sent, 0) < :sent"
         is_empty = f"j.seconds < 0 AND j.state IS NULL AND {_IS_EMPTY}"
-        ends = f"(SELECT * FROM ({self._table(_END_FIELDS, 'ends')}) AS e JOIN renewed USING (id))"
-        statement = f"""{self._opening(_COMMIT_FIELDS)},
+        statement = f"""{self._opening(_COMMIT_FIELDS + _END_FIELDS)},
             renewed AS (
                 UPDATE {KEYS.name} AS k
                 SET expires = {now} + j.seconds, sent = :sent, {_DESCRIBE.format(now=now)}
@@ -285,14 +311,13 @@ class _Postgresql:
                 DELETE FROM {ROWS.name} AS r USING c
                 WHERE c.data IS NULL AND r.key_id = c.key_id AND r.name = c.name),
             put AS ({put}),
-            ended AS ({_END_RUNS.format(now=now, ends=f"{ends} AS e")})
+            ended AS ({_END_RUNS.format(now=now, jobs="j JOIN renewed USING (id)")})
             SELECT id, true FROM done
             UNION ALL SELECT k.id, NULL FROM {KEYS.name} AS k, j
                 WHERE {is_ours} AND k.id NOT IN (SELECT id FROM done)"""
-        rows = [[getattr(job, field) for field in _COMMIT_FIELDS] for job in jobs]
+        rows = [job.row() for job in jobs]
         changes = [(job.id, *change) for job in jobs for change in _changes(job)]
         given = {"jobs": self._json(rows), "changes": self._json(changes), "sent": next(_SENT)}
-        given["ends"] = self._json(_ends(jobs))
         return {bytes(id): ours for id, ours in self._connection.execute(sa.text(statement), given)}
 
     def _opening(self, fields: Sequence[str]) -> str:
@@ -305,7 +330,7 @@ class _Postgresql:
     @staticmethod
     def _table(fields: Sequence[str], parameter: str) -> str:
         kinds = {"seconds": "double precision", "only_to_resume": "boolean"}
-        kinds |= dict.fromkeys(["token", "state", "name"], "text")
+        kinds |= dict.fromkeys(["token", "state", "ending", "name"], "text")
         kinds |= dict.fromkeys(["run", "number", "mail"], "bigint")
         columns = [
             f"CAST(value ->> {at} AS {kinds[field]}) AS {field}"

@@ -983,7 +983,7 @@ async def test_a_last_commit_that_is_repeated_does_not_undo_a_submit(process, au
     submit = server._database.submit
 
     async def repeat(perform, commit, *rest):
-        if getattr(commit, "end", None) and len(tries) == 1:
+        if hasattr(commit, "summary") and commit.summary.end and len(tries) == 1:
             await submit(perform, commit, *rest)
             await job.submit()
         return await submit(perform, commit, *rest)
@@ -1443,3 +1443,70 @@ async def test_a_key_that_is_left_to_others_holds_up_no_later_run(process, autoj
         await later.result()
         assert await state_of(left) == "queued"
         assert (await left.result()).output == "Hello"
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+async def test_a_message_that_comes_too_late_stands_in_the_transcript(
+    process, autojump_clock, is_guarded
+):
+    async def said():
+        return [each.text for each in await chat.transcript() if isinstance(each, UserMessage)]
+
+    class Late(Middleware):
+        async def stage(self, ctx, input, proceed):
+            output = await proceed(input)
+            if input == "one":
+                await chat.send("my secret")
+            return output
+
+    guards = [Guard(input=lambda text: text.replace("secret", "***"))] * is_guarded
+    chat = process().bind(parrot(), "chat")
+    await chat.run("one", middleware=[Late(), *guards])
+    assert await said() == (["one"] if is_guarded else ["one", "my secret"])
+    await chat.run("two", middleware=guards)
+    assert await said() == ["one", "my ***" if is_guarded else "my secret", "two"]
+
+
+async def test_a_message_to_a_paused_run_is_in_the_transcript_once(process, autojump_clock):
+    desk = process().bind(clerk([]), "desk")
+    call = await pause(desk)
+    await desk.send("Hello")
+    assert [type(each) for each in await desk.transcript(limit=2)] == [ToolMessage, UserMessage]
+    await desk.approve(call.id)
+    await desk.run()
+    assert (await desk.transcript()).count(UserMessage("Hello")) == 1
+
+
+async def test_a_key_is_found_as_queued_for_as_long_as_it_has_a_queue(
+    process, autojump_clock, where
+):
+    async def check(is_queued):
+        assert [each.key for each in await store.find(state="queued")] == ["desk"] * is_queued
+        marked = sql(where, "SELECT 1 FROM trio_agents_keys WHERE queued IS NOT NULL")
+        assert len(marked) == is_queued  # or each later page would have to pass over it
+
+    async def work_it_off():
+        async with process().serve(flow):
+            await trio.sleep(2)
+        await check(False)
+
+    flow, store = clerk([]), process()
+    desk = store.bind(flow, "desk")
+    for run_id in "aba":
+        await desk.submit("Hello", run_id=run_id)
+    await check(True)
+    await work_it_off()
+    await desk.submit("Hello", run_id="a")
+    await check(False)
+    for run_id in "cd":
+        await desk.submit("Refund me", run_id=run_id)
+    await desk.stop(run_id="d")
+    await check(True)
+    await work_it_off()
+    await desk.approve((await desk.pending())[0].id)
+    await check(True)
+    await desk.stop()
+    await check(False)
+    await desk.submit()
+    await check(True)
+    await work_it_off()
