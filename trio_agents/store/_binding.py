@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, Unpack
 
 import attrs
-import sqlalchemy as sa
 
 from trio_agents._run.invocation import Runnable
 from trio_agents._run.start import Options, RunOptions, check_owner
@@ -19,7 +18,7 @@ from trio_agents.store._lease import Lease
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange
 from trio_agents.store._stored_run import StoredRun
-from trio_agents.store._tables import ARCHIVE, MINUTES, ROWS, id_of
+from trio_agents.store._tables import ARCHIVE, MINUTES, id_of
 from trio_agents.store._turns import Stamp, Turns, marks_for, number_in
 
 T = TypeVar("T")
@@ -82,14 +81,6 @@ class Binding:
         contents.earlier = () if self.teller is None else self.teller().earlier
         return await self.database.off_the_loop(lambda: interpret(contents), contents.size)
 
-    async def rows_on(self, shelf: str, names: list[str]) -> dict[str, bytes]:
-        place = self.id + shelf.encode()
-        query = sa.select(ROWS.c.name, ROWS.c.data).filter_by(key_id=place)
-        query = query.where(ROWS.c.name.in_(names))
-        return await self.database.transact(
-            lambda connection: dict(connection.execute(query).all()), atomic=False
-        )
-
     async def has_had(self, input: object, turn: str | None, stamp: Stamp) -> bool:
         """Whether this is a copy of an earlier post."""
         return await self.read(
@@ -102,7 +93,7 @@ class Binding:
         if before is None:
             end = await _minutes.count_turns(self.address)
         else:
-            found = await self.rows_on(MINUTES, [_minutes.index_name(before)])
+            found = await self.address.rows_on(MINUTES, [_minutes.index_name(before)])
             end = next(map(int, found.values()), number_in(before) or 0)
         if end is None:
             end = await self.read(lambda contents: Turns(contents).last + 1)

@@ -24,7 +24,7 @@ from trio_agents.store._contents import KeyContents, Letter
 from trio_agents.store._intake import Order
 from trio_agents.store._lease import Queued
 from trio_agents.store._status import Status, status_of
-from trio_agents.store._tables import CUTS, KEYS, id_of, to_bytes
+from trio_agents.store._tables import CUTS, to_bytes
 from trio_agents.store._transcript import Page, read_page
 from trio_agents.store._watch import Watch, result_of
 from trio_agents.store._worker import submit
@@ -206,7 +206,7 @@ class Bound(Generic[In, Out]):
 
         binding = self._binding
         latest, cuts = await binding.read(lambda found: (found.messages_to_show(), found.cuts))
-        fetch = functools.partial(binding.rows_on, CUTS)
+        fetch = functools.partial(binding.address.rows_on, CUTS)
         page = await read_page(latest, cuts, fetch, before, limit)
         if cuts:
             await self.status()  # which refuses a key that has gone to another owner meanwhile
@@ -226,8 +226,8 @@ class Bound(Generic[In, Out]):
         key = self._binding.key
         if await self.status() is None:
             raise ContinuationError(f"Nothing is stored under the key {key!r:.80} to rename.")
-        update = KEYS.update().filter_by(id=id_of(key)).values(title=to_bytes(title))
-        await self._binding.database.transact(lambda connection: connection.execute(update).close())
+        rename = "UPDATE $keys SET title = :title WHERE id = :id"
+        await self._binding.address.change(rename, title=to_bytes(title))
 
     async def snapshot(self) -> Snapshot | None:
         """The paused or unfinished run, if there is one."""

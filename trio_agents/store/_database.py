@@ -15,7 +15,6 @@ starts with none of its parent's connections.
 from __future__ import annotations
 
 import concurrent.futures
-import functools
 import os
 import re
 import sqlite3
@@ -41,7 +40,7 @@ import trio
 from trio.lowlevel import RunVar
 
 from trio_agents._values.errors import AgentError
-from trio_agents.store import _migration, _tables
+from trio_agents.store import _migration
 from trio_agents.store._engine import (
     ISOLATION,
     LOCK_SECONDS,
@@ -49,6 +48,7 @@ from trio_agents.store._engine import (
     is_in_memory,
     make_engine,
 )
+from trio_agents.store._sql import Sql
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[sa.Connection], T]
@@ -60,7 +60,6 @@ PATIENCE_SECONDS = 30.0
 GIVE_UP_SECONDS = 30
 """How long one attempt may go unanswered."""
 _BATCH_BYTES = 16_000_000
-_IDS_AT_ONCE = 2000
 _POSTGRESQL_THREADS = 3  # with the writer's and a quota's, the connections of a default pool
 
 _ON_THIS_LOOP: RunVar[WeakKeyDictionary[Database, dict[type, Any]] | None] = RunVar("stores")
@@ -114,7 +113,7 @@ class _Waiter:
 
 @attrs.define(eq=False, repr=False)
 class _Queues:
-    limiter: trio.CapacityLimiter
+    limiter: trio.CapacityLimiter = attrs.Factory(lambda: trio.CapacityLimiter(1))
     """Not Trio's default one, which users' sync tools may fill."""
     waiters: defaultdict[Perform, list[_Waiter]] = attrs.Factory(lambda: defaultdict(list))
     """The first of each list does the next batch, for all who are in it."""
@@ -124,11 +123,9 @@ class DatabaseFault(AgentError):
     """The database failed, or could not be reached."""
 
 
-class Database:
+class Database(Sql):
     def __init__(self, where: object, lease: float) -> None:
         self.lease = lease
-        self.clock: Callable[[], float] | None = None
-        """For a simulation: Unix seconds, in place of the database's clock and the machine's."""
         self.uses_threads = True
         """Off in a simulation, or for one loop's store in memory: transactions then block."""
         if isinstance(where, sa.Engine):
@@ -167,36 +164,6 @@ class Database:
         """Undo `keep_open`. The connections close when the next transaction ends."""
         self._users.discard(user)
 
-    def monotonic(self) -> float:
-        return (self.clock or time.monotonic)()
-
-    def now_in_sql(self) -> str:
-        if self.clock is not None:
-            return f"CAST({float(self.clock())!r} AS double precision)"
-        return _tables.NOW[self._engine.dialect.name]
-
-    def now(self) -> sa.ColumnElement[float]:
-        if self.clock is not None:
-            return sa.literal(self.clock(), sa.Double())
-        return sa.literal_column(self.now_in_sql(), sa.Double())
-
-    def ask(self, connection: sa.Connection, statement: str, **given: object) -> list[Any]:
-        """The rows of an SQL ``statement``, in which ``NOW`` is the time and a list is expanded."""
-        if self.clock is None:
-            statement = statement.replace("NOW", self.now_in_sql())
-        elif "NOW" in statement:
-            statement = statement.replace("NOW", "CAST(:now AS double precision)")
-            given["now"] = self.clock()
-        lists = [name for name, value in given.items() if isinstance(value, list)]
-        result = connection.execute(_parsed(statement, *lists), given)
-        return list(result) if result.returns_rows else []
-
-    def ask_about(self, connection: sa.Connection, statement: str, ids: list[bytes]) -> list[Any]:
-        """`ask`, for any number of ``:ids``. A statement can take only so many parameters."""
-        starts = range(0, len(ids), _IDS_AT_ONCE)
-        shares = (ids[start : start + _IDS_AT_ONCE] for start in starts)
-        return [row for share in shares for row in self.ask(connection, statement, ids=share)]
-
     @asynccontextmanager
     async def kept_open(self) -> AsyncIterator[None]:
         """A block that will be back for the connections."""
@@ -208,7 +175,7 @@ class Database:
             self.let_close(user)
             if not self._users:
                 with trio.CancelScope(shield=True):  # closing SQLite writes its log back
-                    await self.off_the_loop(lambda: self._leave(user), sys.maxsize)
+                    await self.off_the_loop(self._close_if_unused, sys.maxsize)
 
     async def off_the_loop(self, function: Callable[[], T], size: int) -> T:
         """For decoding ``size`` bytes of rows. A few take less time than a thread would."""
@@ -222,6 +189,10 @@ class Database:
         Unless it is ``atomic``, PostgreSQL commits each statement, which saves three round trips.
         """
         return await self._persist(lambda: self._alone(work, atomic))
+
+    async def query(self, statement: str, **given: object) -> list[Any]:
+        """`ask`, as a transaction of its own, for a statement that waits for no lock."""
+        return await self.transact(lambda c: self.ask(c, statement, **given), atomic=False)
 
     async def submit(
         self,
@@ -276,12 +247,14 @@ class Database:
 
     async def _alone(self, work: Work[T], atomic: bool) -> T:
         asked = time.monotonic()
-        async with self._queues().limiter:
+        limiter = self.on_this_loop(_Queues).limiter
+        limiter.total_tokens = 1 if self.is_sqlite else _POSTGRESQL_THREADS
+        async with limiter:
             return await self._attempt(work, atomic, asked)
 
     @trio.lowlevel.enable_ki_protection
     async def _in_a_batch(self, perform: Perform, job: Transaction) -> _Waiter:
-        queue = self._queues().waiters[perform]
+        queue = self.on_this_loop(_Queues).waiters[perform]
         waiter = _Waiter(job, time.monotonic())
         queue.append(waiter)
         if len(queue) > 1:
@@ -310,16 +283,12 @@ class Database:
                 trio.lowlevel.reschedule(each.task)
         return waiter
 
-    def _queues(self) -> _Queues:
-        threads = 1 if self.is_sqlite else _POSTGRESQL_THREADS
-        return self.on_this_loop(_Queues, lambda: _Queues(trio.CapacityLimiter(threads)))
-
-    def on_this_loop(self, kind: type[T], make: Callable[[], T]) -> T:
-        """Its one ``kind`` in this Trio run. What waits in Trio serves one, and a store many."""
+    def on_this_loop(self, kind: type[T]) -> T:
+        """Its one ``kind()`` in this Trio run. What waits in Trio serves one, and a store many."""
         if (every := _ON_THIS_LOOP.get(None)) is None:
             _ON_THIS_LOOP.set(every := WeakKeyDictionary())
         ours = every.setdefault(self, {})
-        found: T = ours.get(kind) or ours.setdefault(kind, make())
+        found: T = ours.get(kind) or ours.setdefault(kind, kind())
         return found
 
     async def _attempt(self, work: Work[T], atomic: bool, asked: float) -> T:
@@ -358,11 +327,11 @@ class Database:
         except (self._engine.dialect.loaded_dbapi.Error, sa.exc.TimeoutError, OSError) as error:
             raise _setback(error, isinstance(error, sa.exc.TimeoutError)) from None
         finally:
-            self._leave(user)
+            self.let_close(user)
+            self._close_if_unused()
 
-    def _leave(self, user: object) -> None:
+    def _close_if_unused(self) -> None:
         with self._users_lock:
-            self._users.discard(user)
             if not self._users:
                 self._become_idle()
 
@@ -457,11 +426,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
-
-
-@functools.lru_cache
-def _parsed(statement: str, *lists: str) -> sa.TextClause:
-    return sa.text(statement).bindparams(*[sa.bindparam(name, expanding=True) for name in lists])
 
 
 def _next_batch(queue: list[_Waiter]) -> list[_Waiter]:

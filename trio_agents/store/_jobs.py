@@ -65,7 +65,7 @@ async def cancel(to: Address, flow: Node, snapshot: Snapshot) -> None:
         ) from error
 
     def forget(connection: sa.Connection) -> None:
-        drop = "DELETE FROM trio_agents_rows WHERE key_id = :id AND name IN :names"
+        drop = "DELETE FROM $rows WHERE key_id = :id AND name IN :names"
         if (key := to.lock(connection)) and not key.is_held:  # or its new holder finds them ended
             to.ask(connection, drop, names=[job_row(job) for job in snapshot.jobs])
 

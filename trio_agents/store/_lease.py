@@ -24,13 +24,7 @@ from trio_agents.store import _writer
 from trio_agents.store._database import Database, DatabaseFault, Setback
 from trio_agents.store._nearby import nearby
 from trio_agents.store._rows import Writes
-from trio_agents.store._tables import (
-    ARCHIVE,
-    MARK,
-    id_of,
-    owner_columns,
-    to_bytes,
-)
+from trio_agents.store._tables import ARCHIVE, MARK, id_of, owner_columns, to_bytes
 from trio_agents.store._writer import Commit, Found, Look, Summary
 
 _MOMENT = 0.25  # seconds

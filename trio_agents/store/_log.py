@@ -16,7 +16,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import attrs
 import trio
@@ -26,11 +26,13 @@ from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.strict import structure
 from trio_agents._format import events, values
 from trio_agents._format.events import Event
+from trio_agents._graph.node import Node
 from trio_agents._run.channel import CAPACITY, Channel
 from trio_agents._run.context import current_invocation
-from trio_agents._values.stored import make_stored_converter
-from trio_agents.store._rows import Writes, reading
+from trio_agents.store._rows import CONVERTER, Writes, reading
 from trio_agents.store._tables import LOG
+
+T = TypeVar("T")
 
 _UNSAVED_EVENTS = 1024  # after which the run waits for the database
 _ROWS_IN_MEMORY = 3
@@ -42,6 +44,11 @@ TEXTS = events.Token, events.Reasoning
 
 def log_row(run: int, attempt: int, row: int) -> str:
     return f"{LOG}{run}/{attempt:09}{row:012}"
+
+
+def ending_of(flow: Node, kind: Callable[..., T], *fields: object) -> T:
+    """The last event of a run, which is its root's."""
+    return kind(flow.name, (flow.name,), *fields)
 
 
 class Log(Channel):
@@ -167,7 +174,7 @@ def _is_the_users(kind: Any) -> bool:
 
 def _write(value: Any, kind: Any, known: values.Known) -> Any:
     if not _is_the_users(kind):
-        return _CONVERTER.unstructure(value, kind)
+        return CONVERTER.unstructure(value, kind)
     with contextlib.suppress(Exception):  # a watcher is no reason for a run to fail
         data = values.store(value, known, functools.partial(jsonable, otherwise=repr))
         if isinstance(value, Exception):
@@ -178,10 +185,7 @@ def _write(value: Any, kind: Any, known: values.Known) -> Any:
 
 def _read(data: Any, kind: Any, known: values.Known) -> Any:
     if not _is_the_users(kind):
-        return structure(_CONVERTER, data, kind)
+        return structure(CONVERTER, data, kind)
     with contextlib.suppress(Exception):  # the watcher's flow may lack a class
         return values.restore(data, known)
     return data
-
-
-_CONVERTER = make_stored_converter()

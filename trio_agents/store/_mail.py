@@ -40,12 +40,8 @@ from trio_agents.store._nearby import QUEUE, nearby, wait, wait_for_key
 from trio_agents.store._rows import Rows, fetch_whole
 from trio_agents.store._tables import (
     IS_QUEUED,
-    KEYS,
     LOG_SECONDS,
     MARK,
-    MOVE_UP,
-    ROWS,
-    RUNS,
     delete_keys,
     id_of,
     read_value,
@@ -55,7 +51,11 @@ from trio_agents.store._tables import (
 
 POLL_SECONDS = 0.375
 _LAST = 10**18 - 1  # no post has a higher number
-_PUT = f"INSERT INTO {ROWS.name} (key_id, name, data) VALUES (:id, :name, :data)"
+MOVE_UP = """UPDATE $runs SET is_near = true WHERE key_id = :id AND number IN (
+    SELECT number FROM $runs WHERE key_id = :id AND state = 'queued' ORDER BY number LIMIT 2)"""
+"""For whenever a run is claimed or stopped, so that the next is near before its turn comes."""
+_NAMED = "SELECT name, data FROM $rows WHERE key_id = :shelf AND name IN :names"
+_PUT = "INSERT INTO $rows (key_id, name, data) VALUES (:id, :name, :data)"
 
 
 class NotPending(Exception):
@@ -77,6 +77,13 @@ class Address:
     def ask(self, connection: sa.Connection, statement: str, **given: object) -> list[Any]:
         return self.database.ask(connection, statement, id=self.id, **given)
 
+    async def change(self, statement: str, **given: object) -> None:
+        await self.database.transact(lambda connection: self.ask(connection, statement, **given))
+
+    async def rows_on(self, shelf: str, names: list[str]) -> dict[str, bytes]:
+        found = await self.database.query(_NAMED, shelf=self.id + shelf.encode(), names=names)
+        return {name: bytes(data) for name, data in found}
+
     def lock(self, connection: sa.Connection, queues: bool = False) -> Any:
         """Begin a post, and give the key's row, or ``None``.
 
@@ -84,22 +91,22 @@ class Address:
         """
         count = "coalesce(mail, CAST(NOW * 1e6 AS bigint)) + 1"
         changes = f"mail = {count}, queued = {count}" if queues else f"mail = {count}"
-        self.ask(connection, f"UPDATE {KEYS.name} SET {changes} WHERE id = :id")
+        self.ask(connection, f"UPDATE $keys SET {changes} WHERE id = :id")
         look = f"""SELECT k.state, k.owner, k.holder, k.mail, k.run, k.stop,
                 k.expires - NOW AS seconds_left, k.expires > NOW AS is_held,
                 {IS_QUEUED} AS is_queued,
-                (SELECT number FROM {RUNS.name} WHERE key_id = :id AND holder = k.holder) AS served
-            FROM {KEYS.name} AS k WHERE id = :id"""
+                (SELECT number FROM $runs WHERE key_id = :id AND holder = k.holder) AS served
+            FROM $keys AS k WHERE id = :id"""
         for key in self.ask(connection, look):
-            check_owner(key.owner and to_text(bytes(key.owner)), self.owner)
+            check_owner(key.owner and to_text(key.owner), self.owner)
             return key
         return None
 
     def recount(self, connection: sa.Connection) -> None:
         """End a post that may have changed the key's queue."""
-        last = f"""SELECT max(coalesce(woken, number)) FROM {RUNS.name}
+        last = """SELECT max(coalesce(woken, number)) FROM $runs
             WHERE key_id = :id AND state = 'queued'"""
-        self.ask(connection, f"UPDATE {KEYS.name} SET queued = ({last}) WHERE id = :id")
+        self.ask(connection, f"UPDATE $keys SET queued = ({last}) WHERE id = :id")
 
     def unknown(self, run_id: str | None = None) -> ContinuationError:
         what = "Nothing is" if run_id is None else f"No recent run with the id {run_id!r:.80} is"
@@ -133,7 +140,7 @@ def _at_work(key: Any) -> int | None:
 async def send(to: Address, letter: Letter) -> None:
     data = write_value(letter)
     mark = MARK + new_token()  # by which a second attempt knows that the first was committed
-    is_sent = f"SELECT 1 FROM {ROWS.name} WHERE key_id = :shelf"
+    is_sent = "SELECT 1 FROM $rows WHERE key_id = :shelf"
 
     def work(connection: sa.Connection) -> None:
         key = to.lock(connection)
@@ -157,15 +164,15 @@ async def decide(to: Address, call_id: str, rule: Callable[[Snapshot], Snapshot]
     A submitted run is woken. Any other takes it when it is resumed, and while held it is `Busy`.
     """
     pending, ruled = pending_row(call_id), _ruling_row(call_id)
-    named = f"SELECT name, data FROM {ROWS.name} WHERE key_id = :id AND name IN :names"
     # A caller's run that has only stalled would never look for it, and so must not go on.
-    note = f"""UPDATE {KEYS.name} SET updated = CAST(NOW * 1e6 AS bigint),
+    note = """UPDATE $keys SET updated = CAST(NOW * 1e6 AS bigint),
         holder = CASE WHEN run IS NOT NULL THEN holder END WHERE id = :id"""
     posted: list[RulingPart] = []
 
     def work(connection: sa.Connection) -> None:
         def fetch(names: Collection[str]) -> dict[str, bytes]:
-            return {name: bytes(data) for name, data in to.ask(connection, named, names=[*names])}
+            found = to.ask(connection, _NAMED, shelf=to.id, names=[*names])
+            return {name: bytes(data) for name, data in found}
 
         key = to.lock(connection)
         if key is None or key.state == "stopped":
@@ -192,7 +199,7 @@ def post_rulings(
     connection: sa.Connection, to: Address, key: Any, rulings: list[RulingPart]
 ) -> None:
     """Post them to the run of ``key``, which is what `Address.lock` gave."""
-    wake = f"""UPDATE {RUNS.name} SET state = 'queued', woken = :mail
+    wake = """UPDATE $runs SET state = 'queued', woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'stopped'"""
     for ruling in rulings:
         to.ask(connection, _PUT, name=_ruling_row(ruling.call_id), data=write_value(ruling))
@@ -202,7 +209,7 @@ def post_rulings(
 
 
 async def delete(to: Address) -> None:
-    jobs = f"SELECT 1 FROM {ROWS.name} WHERE key_id = :id AND name LIKE '{JOB}%'"
+    jobs = f"SELECT 1 FROM $rows WHERE key_id = :id AND name LIKE '{JOB}%'"
 
     def work(connection: sa.Connection) -> None:
         if (key := to.lock(connection)) is None:
@@ -218,17 +225,17 @@ async def delete(to: Address) -> None:
 
 async def stop(to: Address, run_id: str | None) -> None:
     """Mark what is to stop, so that nothing resumes it. Then wait until its holder has let go."""
-    known = f"SELECT number FROM {RUNS.name} WHERE key_id = :id AND id = :run_id"
-    end_runs = f"""UPDATE {RUNS.name}
+    known = "SELECT number FROM $runs WHERE key_id = :id AND id = :run_id"
+    end_runs = f"""UPDATE $runs
         SET state = 'stopped', input = NULL, ended = NOW, sweep = NOW + {LOG_SECONDS}
         WHERE key_id = :id AND state IN ('queued', 'paused') AND number BETWEEN :low AND :high"""
-    end_key = f"""UPDATE {KEYS.name}
+    end_key = """UPDATE $keys
         SET state = 'stopped', stop = holder, updated = CAST(NOW * 1e6 AS bigint) WHERE id = :id"""
-    tell_holder = f"UPDATE {KEYS.name} SET stop = holder WHERE id = :id"
+    tell_holder = "UPDATE $keys SET stop = holder WHERE id = :id"
     # A holder that has only stalled must not go on either.
-    fence = f"""UPDATE {KEYS.name} SET holder = NULL
+    fence = f"""UPDATE $keys SET holder = NULL
         WHERE id = :id AND holder = :holder AND expires - NOW BETWEEN {ENDED / 2} AND 0"""
-    may_go_on = f"""SELECT 1 FROM {KEYS.name}
+    may_go_on = f"""SELECT 1 FROM $keys
         WHERE id = :id AND holder = :holder AND expires - NOW > {ENDED / 2}"""
 
     def mark(connection: sa.Connection) -> str | None:
@@ -316,9 +323,9 @@ class Mailbox:
 
 
 async def _poll(database: Database, mailboxes: dict[bytes, Mailbox]) -> None:
-    look = f"""SELECT id, mail, stop, NOW - watched AS unwatched FROM {KEYS.name}
+    look = """SELECT id, mail, stop, NOW - watched AS unwatched FROM $keys
         WHERE id IN :ids AND mail IS NOT NULL"""
-    fetch = f"""SELECT key_id, name, data FROM {ROWS.name}
+    fetch = f"""SELECT key_id, name, data FROM $rows
         WHERE key_id IN :ids AND name LIKE '{LETTER}%'"""
     letters: dict[bytes, dict[str, bytes]] = {id: {} for id in mailboxes}
 

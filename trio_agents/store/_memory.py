@@ -20,6 +20,7 @@ from trio_agents._values.errors import CompositionError, ToolError
 from trio_agents.store._database import Database
 from trio_agents.store._lease import current_key, erased
 from trio_agents.store._quota import keys_gone, lock_owners, owner_for
+from trio_agents.store._sql import for_each
 from trio_agents.store._tables import MEMORIES, WORDS, id_of, notes_of, to_bytes, to_text
 
 Namespace: TypeAlias = str | Callable[[], str | Awaitable[str]]
@@ -37,21 +38,19 @@ _UNSPACED = (
 )
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
-_IN_NAMESPACE = MEMORIES.c.namespace == sa.bindparam("namespace")
-_NEWEST = (
-    sa.select(MEMORIES.c.id, MEMORIES.c.text)
-    .where(_IN_NAMESPACE)
-    .order_by(MEMORIES.c.saved.desc())
-    .limit(MAX_RESULTS)
-)
-_ADD_MEMORY = sa.text(
-    f"INSERT INTO {MEMORIES.name} (namespace, id, text, saved) VALUES (:namespace, :id, :text, 0)"
-    " ON CONFLICT DO NOTHING"
-)
-_ADD_WORD = sa.text(
-    f"INSERT INTO {WORDS.name} (namespace, word, memory) VALUES (:namespace, :word, :id)"
-    " ON CONFLICT DO NOTHING"
-)
+# The id comes from the text, so a call that is repeated after a crash adds nothing.
+_ADD_NOTE = """INSERT INTO $memories (namespace, id, text, saved) VALUES (:within, :id, :text, NOW)
+    ON CONFLICT (namespace, id) DO UPDATE SET saved = excluded.saved"""
+_ADD_WORD = """INSERT INTO $words (namespace, word, memory) VALUES (:within, :word, :id)
+    ON CONFLICT DO NOTHING"""
+_NEWEST = f"""SELECT id, text FROM $memories WHERE namespace = :within
+    ORDER BY saved DESC LIMIT {MAX_RESULTS}"""
+# A word counts for more, the fewer notes have it.
+_BEST = f"""WITH hits AS (SELECT memory, 1.0 / count(*) OVER (PARTITION BY word) AS rarity
+        FROM $words WHERE namespace = :within AND word IN :words),
+    scores AS (SELECT memory, sum(rarity) AS score, count(*) AS words FROM hits GROUP BY memory)
+    SELECT id, text, words FROM $memories JOIN scores ON memory = id WHERE namespace = :within
+    ORDER BY score DESC, saved DESC LIMIT {MAX_RESULTS}"""
 
 
 def memory_tools(database: Database, namespace: Namespace | None) -> list[Tool]:
@@ -76,15 +75,18 @@ def memory_tools(database: Database, namespace: Namespace | None) -> list[Tool]:
         if not text.strip() or len(text) > MAX_CHARACTERS:
             raise ToolError(f"A note must have 1 to {MAX_CHARACTERS} characters.")
         within = await namespace_id()
-        key = current_key(database)
+        key, id = current_key(database), id_of(text).hex()[:12]
 
-        def work(connection: sa.Connection) -> str:
+        def work(connection: sa.Connection) -> None:
             lock_owners(connection, [within])
             if key is not None and keys_gone(connection, {key}):
                 raise erased()
-            return _remember(connection, within, text, database.now())
+            note = {"within": within, "id": id}
+            database.ask(connection, _ADD_NOTE, text=to_bytes(text), **note)
+            for_each(connection, _ADD_WORD, [{**note, "word": word} for word in _words(text)])
 
-        return f"Remembered, with the id {await database.transact(work)}."
+        await database.transact(work)
+        return f"Remembered, with the id {id}."
 
     async def recall(query: str) -> str:
         """Search your notes for words. It gives the best matches, each after its id.
@@ -93,8 +95,15 @@ def memory_tools(database: Database, namespace: Namespace | None) -> list[Tool]:
             query: A few whole words, in any order. Leave it empty for the latest notes.
         """
         within = await namespace_id()
-        found = await database.transact(lambda connection: _recall(connection, within, query))
-        return "\n".join([f"[{id}] {text}" for id, text in found]) or "No note matches."
+        if query.strip():
+            words = _words(query[:MAX_CHARACTERS])[:MAX_QUERY_WORDS]
+            best = await database.query(_BEST, within=within, words=words) if words else []
+            found = [note for note in best if note.words == len(words)] or best
+        else:
+            found = await database.query(_NEWEST, within=within)
+        return (
+            "\n".join(f"[{note.id}] {to_text(note.text)}" for note in found) or "No note matches."
+        )
 
     async def forget(id: str) -> str:
         """Delete a note that is wrong or no longer wanted.
@@ -105,7 +114,13 @@ def memory_tools(database: Database, namespace: Namespace | None) -> list[Tool]:
         within = await namespace_id()
         id = id.strip("[] ").lower()
         is_an_id = re.fullmatch("[0-9a-f]+", id) is not None  # a text column takes no NUL
-        if is_an_id and await database.transact(lambda connection: _forget(connection, within, id)):
+
+        def work(connection: sa.Connection) -> bool:
+            deleted = connection.execute(MEMORIES.delete().filter_by(namespace=within, id=id))
+            connection.execute(WORDS.delete().filter_by(namespace=within, memory=id))
+            return deleted.rowcount > 0
+
+        if is_an_id and await database.transact(work):
             return "Forgotten."
         raise ToolError("There is no note with that id. Use recall to find the id.")
 
@@ -118,56 +133,3 @@ def _words(text: str) -> list[bytes]:
     plain = "".join([c for c in folded if not unicodedata.category(c).startswith("M")])
     plain = unicodedata.normalize("NFC", plain.replace("\N{LATIN SMALL LETTER DOTLESS I}", "i"))
     return list(dict.fromkeys([to_bytes(word[:_MAX_WORD]) for word in _WORD.findall(plain)]))
-
-
-def _remember(
-    connection: sa.Connection, namespace: bytes, text: str, now: sa.ColumnElement[float]
-) -> str:
-    # The id comes from the text, so a call that is repeated after a crash adds nothing.
-    id = id_of(text).hex()[:12]
-    note = {"namespace": namespace, "id": id}
-    connection.execute(_ADD_MEMORY, {**note, "text": to_bytes(text)})
-    connection.execute(MEMORIES.update().filter_by(**note).values(saved=now))
-    words = [{**note, "word": word} for word in _words(text)]
-    if words:
-        connection.execute(_ADD_WORD, words)
-    return id
-
-
-def _forget(connection: sa.Connection, namespace: bytes, id: str) -> bool:
-    deleted = connection.execute(MEMORIES.delete().filter_by(namespace=namespace, id=id))
-    connection.execute(WORDS.delete().filter_by(namespace=namespace, memory=id))
-    return deleted.rowcount > 0
-
-
-def _recall(connection: sa.Connection, namespace: bytes, query: str) -> list[tuple[str, str]]:
-    """The notes that have every word or, if there are none, those that have the rarest."""
-    if not query.strip():
-        newest = connection.execute(_NEWEST, {"namespace": namespace})
-        return [(row.id, to_text(row.text)) for row in newest]
-    words = _words(query[:MAX_CHARACTERS])[:MAX_QUERY_WORDS]
-    best = connection.execute(_search(words), {"namespace": namespace}).all()
-    complete = [row for row in best if row.words == len(words)]
-    return [(row.id, to_text(row.text)) for row in complete or best]
-
-
-def _search(words: list[bytes]) -> sa.Select[str, bytes, int]:
-    rarity = 1.0 / sa.func.count().over(partition_by=WORDS.c.word)
-    hits = (
-        sa.select(WORDS.c.memory, rarity.label("rarity"))
-        .where(WORDS.c.namespace == sa.bindparam("namespace"), WORDS.c.word.in_(words))
-        .subquery()
-    )
-    score = sa.func.sum(hits.c.rarity).label("score")
-    scores = (
-        sa.select(hits.c.memory, score, sa.func.count().label("words"))
-        .group_by(hits.c.memory)
-        .subquery()
-    )
-    return (
-        sa.select(MEMORIES.c.id, MEMORIES.c.text, scores.c.words)
-        .join(scores, scores.c.memory == MEMORIES.c.id)
-        .where(_IN_NAMESPACE)
-        .order_by(scores.c.score.desc(), MEMORIES.c.saved.desc())
-        .limit(MAX_RESULTS)
-    )

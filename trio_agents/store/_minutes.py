@@ -19,15 +19,15 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import attrs
-import sqlalchemy as sa
 
 from trio_agents._format.snapshot import Snapshot
 from trio_agents._values.messages import Message
 from trio_agents.store._contents import KeyContents
 from trio_agents.store._lease import new_token
 from trio_agents.store._mail import Address
+from trio_agents.store._nearby import WATCHED_SECONDS
 from trio_agents.store._rows import reading
-from trio_agents.store._tables import KEYS, MINUTES, ROWS, RUNS, id_of, to_text
+from trio_agents.store._tables import MINUTES, id_of, to_text
 from trio_agents.store._turns import Turns
 
 Step: TypeAlias = Sequence[Any]
@@ -69,9 +69,8 @@ class Standing:
 
 
 _MAX_MISSED = 16
-_MISSED = f"{ROWS.name} WHERE key_id = :shelf AND name BETWEEN '{MINUTES}m' AND '{MINUTES}n'"
-WATCHED_SECONDS = 2
-"""For how long a watcher that has said that it is there is taken to be."""
+_MISSED = f"$rows WHERE key_id = :shelf AND name BETWEEN '{MINUTES}m' AND '{MINUTES}n'"
+_BETWEEN = "FROM $rows WHERE key_id = :shelf AND name BETWEEN :low AND :high"
 
 
 def row_name(turn: int, row: int = 0) -> str:
@@ -85,15 +84,15 @@ def index_name(id: str) -> str:
 async def standing_of(to: Address) -> Standing:
     query = f"""SELECT state, expires > NOW, watched > NOW - {WATCHED_SECONDS},
             (SELECT count(*) FROM {_MISSED}),
-            (SELECT count(*) FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'),
-            (SELECT text FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
+            (SELECT count(*) FROM $runs WHERE key_id = :id AND state = 'queued'),
+            (SELECT text FROM $runs WHERE key_id = :id AND state = 'queued'
                 ORDER BY number LIMIT 1),
-            (SELECT woken IS NOT NULL FROM {RUNS.name} WHERE key_id = :id AND state = 'queued'
+            (SELECT woken IS NOT NULL FROM $runs WHERE key_id = :id AND state = 'queued'
                 ORDER BY number LIMIT 1)
-        FROM {KEYS.name} WHERE id = :id"""
-    found = await to.database.transact(lambda c: to.ask(c, query, shelf=_shelf(to)), atomic=False)
+        FROM $keys WHERE id = :id"""
+    found = await to.database.query(query, id=to.id, shelf=_shelf(to))
     for state, is_held, is_watched, missed, queued, run_id, woken in found:
-        run_id = run_id and to_text(bytes(run_id))
+        run_id = run_id and to_text(run_id)
         return Standing(state, bool(is_held), bool(is_watched), missed, queued, run_id, bool(woken))
     return Standing()
 
@@ -102,77 +101,71 @@ def _shelf(to: Address) -> bytes:
     return to.id + MINUTES.encode()
 
 
-async def _change(to: Address, statement: str, **given: object) -> None:
-    await to.database.transact(lambda c: to.ask(c, statement, shelf=_shelf(to), **given))
-
-
 async def note_missed(to: Address) -> None:
-    insert = f"""INSERT INTO {ROWS.name} (key_id, name, data) SELECT :shelf, :name, :data
-        FROM {KEYS.name} WHERE id = :id AND (SELECT count(*) FROM {_MISSED}) < {_MAX_MISSED}
+    insert = f"""INSERT INTO $rows (key_id, name, data) SELECT :shelf, :name, :data
+        FROM $keys WHERE id = :id AND (SELECT count(*) FROM {_MISSED}) < {_MAX_MISSED}
         ON CONFLICT DO NOTHING"""
-    await _change(to, insert, name=f"{MINUTES}m{new_token()}", data=b"{}")
+    await to.change(insert, shelf=_shelf(to), name=f"{MINUTES}m{new_token()}", data=b"{}")
 
 
 async def note_left(to: Address) -> None:
     """A page has gone in mid-reply. Its word that it is watching runs out now."""
-    await _change(to, f"UPDATE {KEYS.name} SET watched = NOW - {WATCHED_SECONDS} WHERE id = :id")
+    await to.change(f"UPDATE $keys SET watched = NOW - {WATCHED_SECONDS} WHERE id = :id")
     await note_missed(to)
 
 
 async def note_replay(to: Address) -> None:
-    await _change(to, f"DELETE FROM {_MISSED} AND name = (SELECT min(name) FROM {_MISSED})")
+    first = f"SELECT min(name) FROM {_MISSED}"
+    await to.change(f"DELETE FROM {_MISSED} AND name = ({first})", shelf=_shelf(to))
 
 
 async def forget_missed(to: Address, seconds: int) -> None:
     """Unless the last reply has ended within so many ``seconds``."""
-    ended = f"(SELECT updated FROM {KEYS.name} WHERE id = :id)"
-    await _change(to, f"DELETE FROM {_MISSED} AND {ended} <= (NOW - {seconds}) * 1e6 + 1")
+    is_old = f"(SELECT updated FROM $keys WHERE id = :id) <= (NOW - {seconds}) * 1e6 + 1"
+    await to.change(f"DELETE FROM {_MISSED} AND {is_old}", shelf=_shelf(to))
 
 
 async def knock(to: Address, is_on: bool) -> None:
     """Ask the key's holder to stop if nobody watches it, or take that back."""
-    update = f"""UPDATE {KEYS.name} SET stop = CASE WHEN :is_on THEN '?' || holder END
+    update = """UPDATE $keys SET stop = CASE WHEN :is_on THEN '?' || holder END
         WHERE id = :id AND coalesce(stop <> holder, true)"""
-    await _change(to, update, is_on=is_on)
+    await to.change(update, is_on=is_on)
     to.ring()
 
 
-def _between(to: Address, first: int, last: int) -> sa.ColumnElement[bool]:
-    names = ROWS.c.name.between(row_name(first), row_name(last, END))
-    return (ROWS.c.key_id == _shelf(to)) & names
+def _between(to: Address, first: int, last: int) -> dict[str, object]:
+    return {"shelf": _shelf(to), "low": row_name(first), "high": row_name(last, END)}
 
 
-async def rows_from(to: Address, first: int) -> dict[str, bytes]:
-    query = sa.select(ROWS.c.name, ROWS.c.data).where(_between(to, first, END))
-    return await to.database.transact(lambda c: dict(c.execute(query).all()), atomic=False)
+async def rows_from(to: Address, first: int, last: int = END) -> dict[str, bytes]:
+    query = f"SELECT name, data {_BETWEEN} ORDER BY name"
+    found = await to.database.query(query, **_between(to, first, last))
+    return {name: bytes(data) for name, data in found}
 
 
 async def count_turns(to: Address) -> int | None:
     """``None`` if none has minutes."""
-    query = sa.select(ROWS.c.name).where(_between(to, 0, END)).order_by(ROWS.c.name.desc())
-    name = await to.database.transact(lambda c: c.scalar(query.limit(1)), atomic=False)
+    [(name,)] = await to.database.query(f"SELECT max(name) {_BETWEEN}", **_between(to, 0, END))
     return None if name is None else int(name[1:]) // (END + 1) + 1
 
 
 async def read_turns(to: Address, first: int, last: int) -> dict[int, Exchange]:
     """Those that have minutes."""
-    query = sa.select(ROWS.c.name, ROWS.c.data).where(_between(to, first, last))
-    query = query.order_by(ROWS.c.name)
+    rows = await rows_from(to, first, last)
+    return await to.database.off_the_loop(lambda: _turns_in(rows), sum(map(len, rows.values())))
 
-    def work(connection: sa.Connection) -> dict[int, Exchange]:
-        turns: dict[int, Exchange] = {}
-        rows = connection.execute(query).all()
-        with reading():
-            for name, data in rows:
-                number, row = divmod(int(name[1:]), END + 1)
-                if row:
-                    turns[number].steps += json.loads(data)
-                else:
-                    turns[number] = Exchange(*json.loads(data))
-                turns[number].rows = row + 1
-        return turns
 
-    return await to.database.transact(work, atomic=False)
+def _turns_in(rows: dict[str, bytes]) -> dict[int, Exchange]:
+    turns: dict[int, Exchange] = {}
+    with reading():
+        for name, data in rows.items():
+            number, row = divmod(int(name[1:]), END + 1)
+            if row:
+                turns[number].steps += json.loads(data)
+            else:
+                turns[number] = Exchange(*json.loads(data))
+            turns[number].rows = row + 1
+    return turns
 
 
 def old_turn(contents: KeyContents, turns: Turns, number: int) -> Exchange:

@@ -20,12 +20,13 @@ import sqlalchemy as sa
 import trio
 
 from trio_agents.store._database import Database, DatabaseFault
-from trio_agents.store._tables import KEYS
 
 QUEUE = "queue"
 """The bell of the serving blocks. A key's bell is its id."""
 MARK_SECONDS = 1
 """How often a key is marked as watched."""
+WATCHED_SECONDS = 2
+"""For how long a watcher that has said that it is there is taken to be."""
 _LOOK_SECONDS = 0.09375
 _KEYS_A_LOOK = 2000  # with more keys than this, looks come further apart
 
@@ -60,7 +61,7 @@ class Nearby:
 
 
 def nearby(database: Database) -> Nearby:
-    return database.on_this_loop(Nearby, Nearby)
+    return database.on_this_loop(Nearby)
 
 
 async def wait(bell: trio.Event, period: float) -> None:
@@ -100,7 +101,7 @@ async def _look(database: Database, here: Nearby) -> None:
     ids: list[Any] = [*here.waiters]
     read = {id for id in ids if any(here.waiters[id].values())}
     marks = trio.current_time() >= here.marked + MARK_SECONDS
-    look = f"SELECT id, sent, mail, state, holder, expires > NOW FROM {KEYS.name} WHERE id IN :ids"
+    look = "SELECT id, sent, mail, state, holder, expires > NOW FROM $keys WHERE id IN :ids"
 
     def work(connection: sa.Connection) -> dict[bytes, tuple[object, ...]]:
         mark_as_watched(database, connection, [*read] if marks else [])
@@ -121,7 +122,6 @@ async def _look(database: Database, here: Nearby) -> None:
 def mark_as_watched(database: Database, connection: sa.Connection, ids: list[bytes]) -> None:
     """Their holders then save the log more often. A key that is locked is passed over."""
     lock = "" if database.is_sqlite else "FOR UPDATE SKIP LOCKED"
-    free = f"SELECT id FROM {KEYS.name} WHERE id IN :ids {lock}"
-    database.ask_about(
-        connection, f"UPDATE {KEYS.name} SET watched = NOW WHERE id IN ({free})", ids
-    )
+    mark = f"""UPDATE $keys SET watched = NOW
+        WHERE id IN (SELECT id FROM $keys WHERE id IN :ids {lock})"""
+    database.ask_about(connection, mark, ids)

@@ -18,14 +18,11 @@ import sqlalchemy as sa
 from trio_agents._graph.node import Node
 from trio_agents.store._database import Database
 from trio_agents.store._lease import Busy, stopped
-from trio_agents.store._mail import Address
+from trio_agents.store._mail import MOVE_UP, Address
+from trio_agents.store._sql import for_each
 from trio_agents.store._tables import (
-    KEYS,
     LOG,
     LOG_SECONDS,
-    MOVE_UP,
-    ROWS,
-    RUNS,
     begin_writing,
     id_of,
     owner_columns,
@@ -121,17 +118,17 @@ def enqueue(
     submitted itself and the id ``is_any``, it is the one that is queued again. Unless it
     ``revives`` a run that was stopped, it raises `Stopped`.
     """
-    add_key = f"""INSERT INTO {KEYS.name} (id, text, state, owner, owner_id, expires, updated)
+    add_key = """INSERT INTO $keys (id, text, state, owner, owner_id, expires, updated)
         VALUES (:id, :text, 'queued', :owner, :owner_id, 0, CAST(NOW * 1e6 AS bigint))
         ON CONFLICT DO NOTHING"""
-    own_key = f"""UPDATE {KEYS.name} SET state = coalesce(state, 'queued'),
+    own_key = """UPDATE $keys SET state = coalesce(state, 'queued'),
         owner = coalesce(owner, :owner), owner_id = coalesce(owner_id, :owner_id) WHERE id = :id"""
-    look = f"""SELECT number, text, state FROM {RUNS.name}
+    look = """SELECT number, text, state FROM $runs
         WHERE key_id = :id AND (id = :run_id OR number = :run OR state = 'queued')
         ORDER BY number"""
-    again = f"""UPDATE {RUNS.name} SET state = 'queued', outcome = NULL, woken = :mail
+    again = """UPDATE $runs SET state = 'queued', outcome = NULL, woken = :mail
         WHERE key_id = :id AND number = :run AND state <> 'idle'"""
-    add = f"""INSERT INTO {RUNS.name}
+    add = """INSERT INTO $runs
         (key_id, number, id, text, flow, shape, stages, state, submitted, input, is_near) VALUES
         (:id, :number, :run_id, :text, :flow, :shape, :stages, 'queued', NOW, :input, :is_near)"""
     owner = dict(zip(["owner", "owner_id"], owner_columns(to.owner), strict=True))
@@ -143,7 +140,7 @@ def enqueue(
     if key.state is None or (key.owner is None and to.owner is not None):
         to.ask(connection, own_key, **owner)
     runs = to.ask(connection, look, run_id=id_of(run_id), run=key.run)
-    ids = {run.number: to_text(bytes(run.text)) for run in runs}
+    ids = {run.number: to_text(run.text) for run in runs}
     queued = [run.number for run in runs if run.state == "queued"]
     resumes_any = submission is None and is_any
     if run_id in ids.values() or (resumes_any and queued):
@@ -166,13 +163,13 @@ def enqueue(
 def retry(connection: sa.Connection, to: Address, run_id: str) -> None:
     """Queue that run again, if it has failed and is still the key's. Raises `Stopped`."""
     which = "key_id = :id AND id = :run_id AND number = :run AND state = 'failed'"
-    again = f"UPDATE {RUNS.name} SET state = 'queued', woken = :mail WHERE {which}"
+    again = f"UPDATE $runs SET state = 'queued', woken = :mail WHERE {which}"
     if (key := to.lock(connection)) is not None:
         given = {"run_id": id_of(run_id), "run": key.run}
         if key.state != "stopped":
             to.ask(connection, again, mail=key.mail, **given)
             to.recount(connection)
-        elif to.ask(connection, f"SELECT 1 FROM {RUNS.name} WHERE {which}", **given):
+        elif to.ask(connection, f"SELECT 1 FROM $runs WHERE {which}", **given):
             raise stopped(to.key)
 
 
@@ -181,9 +178,9 @@ _DEATHS = "r.deaths + CASE WHEN r.holder <> :token THEN 1 ELSE 0 END"
 _READY = f"""SELECT k.id, k.text AS key, r.number, r.text, r.flow, r.submitted, r.attempts, r.woken,
         {_DEATHS} AS deaths, CASE WHEN {_HAS_BEGUN} THEN r.shape END AS shape,
         CASE WHEN NOT {_HAS_BEGUN} THEN r.stages END AS stages, {{input}} AS input
-    FROM {RUNS.name} AS r JOIN {KEYS.name} AS k ON k.id = r.key_id
+    FROM $runs AS r JOIN $keys AS k ON k.id = r.key_id
     WHERE r.state = 'queued' AND r.flow = :name AND (k.expires <= NOW OR k.holder = :token)
-        AND r.number = (SELECT min(number) FROM {RUNS.name}
+        AND r.number = (SELECT min(number) FROM $runs
             WHERE key_id = k.id AND state = 'queued')
         AND CASE WHEN {_HAS_BEGUN} AND r.shape IS NOT NULL THEN r.shape IN :shapes
             ELSE :is_current AND coalesce(r.stages NOT IN :strangers, true) END
@@ -235,66 +232,62 @@ class Claimer:
         if self.database.is_sqlite:
             begin_writing(connection)
         else:
-            lock = f"SELECT id FROM {KEYS.name} WHERE id IN :ids FOR UPDATE SKIP LOCKED"
+            lock = "SELECT id FROM $keys WHERE id IN :ids FOR UPDATE SKIP LOCKED"
             ids = [key.id for key in ask(connection, lock, ids=ids)]
         runs = self.ready(connection, ids) if ids else []
         if not runs:
             return []
-        take = f"""UPDATE {KEYS.name} SET holder = :token, sent = NULL, expires = NOW + :seconds
+        take = """UPDATE $keys SET holder = :token, sent = NULL, expires = NOW + :seconds
             WHERE id IN :ids"""
         ids = [run.id for run in runs]
         ask(connection, take, token=self.token, seconds=self.database.lease, ids=ids)
         claims = [self._claim_of(run) for run in runs]
-        enlist = f"""UPDATE {RUNS.name}
+        enlist = """UPDATE $runs
             SET holder = :token, shape = :shape, attempts = :attempt, deaths = :deaths
             WHERE key_id = :id AND number = :number"""
         rows = [attrs.asdict(claim) | {"id": id_of(claim.key)} for claim in claims]
-        connection.execute(sa.text(enlist), rows)
-        connection.execute(sa.text(MOVE_UP), rows)
+        for_each(connection, enlist, rows)
+        for_each(connection, MOVE_UP, rows)
         return claims
 
     def _claim_of(self, run: Any) -> Claim:
         shape: Any = run.shape or self.offers[bytes(run.flow)].current
-        key, run_id = to_text(bytes(run.key)), to_text(bytes(run.text))
+        key, run_id = to_text(run.key), to_text(run.text)
         facts = run.number, run_id, bytes(run.flow), bytes(shape), run.attempts + 1, run.deaths
         return Claim(key, self.token, *facts, run.input, run.woken is not None)
 
 
-def forgive(database: Database, connection: sa.Connection, claim: Claim) -> None:
+async def forgive(database: Database, claim: Claim) -> None:
     """A step has finished, so the count of deaths starts again."""
-    update = f"UPDATE {RUNS.name} SET deaths = 0 WHERE key_id = :id AND holder = :token"
-    database.ask(connection, update, id=id_of(claim.key), token=claim.token)
+    update = "UPDATE $runs SET deaths = 0 WHERE key_id = :id AND holder = :token"
+    await database.query(update, id=id_of(claim.key), token=claim.token)
 
 
 def sweep(database: Database, connection: sa.Connection) -> bool:
     """Delete some logs that have expired, and outcomes that are too old. Say if there were any."""
-    due = f"SELECT key_id FROM {RUNS.name} WHERE sweep <= NOW LIMIT {_SWEPT_AT_ONCE}"
+    due = f"SELECT key_id FROM $runs WHERE sweep <= NOW LIMIT {_SWEPT_AT_ONCE}"
     ids = [run.key_id for run in database.ask(connection, due)]
     if not ids:
         return False
     # A paused run keeps its log for as long as its key has not gone on to another. A party's does
     # not, since its edge has not counted the log against anyone.
-    is_alive = f"""(r.state = 'queued' OR r.state = 'paused' AND r.party IS NULL
-        AND EXISTS (SELECT 1 FROM {KEYS.name} WHERE id = r.key_id AND run = r.number))"""
-    look = f"""SELECT key_id, number, sweep, NOW AS at, {is_alive} AS is_alive FROM {RUNS.name} AS r
+    is_alive = """(r.state = 'queued' OR r.state = 'paused' AND r.party IS NULL
+        AND EXISTS (SELECT 1 FROM $keys WHERE id = r.key_id AND run = r.number))"""
+    look = f"""SELECT key_id, number, sweep, NOW AS at, {is_alive} AS is_alive FROM $runs AS r
         WHERE key_id IN :ids AND sweep IS NOT NULL
         AND (sweep <= NOW OR ended <= NOW - {LOG_SECONDS} AND NOT {is_alive})"""
-    drop = f"DELETE FROM {ROWS.name} WHERE key_id = :shelf"
-    mark = f"""UPDATE {RUNS.name} SET sweep = :later
+    drop = "DELETE FROM $rows WHERE key_id = :shelf"
+    mark = """UPDATE $runs SET sweep = :later
         WHERE key_id = :key_id AND number = :number AND sweep = :sweep"""
-    forget = f"""DELETE FROM {RUNS.name} AS r WHERE key_id IN :ids AND sweep IS NULL
+    forget = f"""DELETE FROM $runs AS r WHERE key_id IN :ids AND sweep IS NULL
         AND party IS NULL AND NOT {is_alive}
-        AND number <= (SELECT number FROM {RUNS.name} WHERE key_id = r.key_id
+        AND number <= (SELECT number FROM $runs WHERE key_id = r.key_id
             AND state <> 'queued' ORDER BY number DESC LIMIT 1 OFFSET {KEPT_OUTCOMES})"""
     # One look decides for both, or a run could lose its mark and keep its log for ever.
     runs = database.ask(connection, look, ids=ids)
-    if over := [
-        bytes(run.key_id) + f"{LOG}{run.number}".encode() for run in runs if not run.is_alive
-    ]:
-        connection.execute(sa.text(drop), [{"shelf": shelf} for shelf in over])
-    if marks := [
-        run._asdict() | {"later": run.at + _DAY if run.is_alive else None} for run in runs
-    ]:
-        connection.execute(sa.text(mark), marks)
+    over = [bytes(run.key_id) + f"{LOG}{run.number}".encode() for run in runs if not run.is_alive]
+    for_each(connection, drop, [{"shelf": shelf} for shelf in over])
+    marks = [run._asdict() | {"later": run.at + _DAY if run.is_alive else None} for run in runs]
+    for_each(connection, mark, marks)
     database.ask(connection, forget, ids=ids)
     return True

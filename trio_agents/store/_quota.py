@@ -47,6 +47,7 @@ from trio_agents._values.wording import CHARACTERS_PER_TOKEN, tokens_asked, toke
 from trio_agents.store._contents import negated
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._lease import current_key, erased
+from trio_agents.store._sql import for_each
 from trio_agents.store._tables import (
     KEYS,
     QUOTAS,
@@ -62,11 +63,9 @@ _EXACT_DAYS = 62
 _PRUNED_AT_ONCE = 100
 _BILLION = 10**9
 _UNITS = "requests", "tool_calls", "tokens", "cost"
-_ADD_TO_DAY = sa.text(
-    f"INSERT INTO {QUOTAS.name} VALUES (:owner_id, :day, :{', :'.join(_UNITS)}, NULL)"
-    " ON CONFLICT (owner_id, day) DO UPDATE SET "
-    + ", ".join(f"{unit} = {QUOTAS.name}.{unit} + excluded.{unit}" for unit in _UNITS)
-)
+_ADD_TO_DAY = f"""INSERT INTO $quotas AS q VALUES (:owner_id, :day, :{", :".join(_UNITS)}, NULL)
+    ON CONFLICT (owner_id, day)
+    DO UPDATE SET {", ".join(f"{unit} = q.{unit} + excluded.{unit}" for unit in _UNITS)}"""
 
 # The latest effect of this task, and a random name for it.
 _EFFECT: ContextVar[tuple[object, bytes]] = ContextVar("effect", default=(None, b""))
@@ -293,7 +292,7 @@ def _perform(
     database.begin(connection, atomic=True)
     owners = {charge.owner_id for charge in charges}
     lock_owners(connection, owners)
-    now = connection.execute(sa.select(database.now())).scalar_one()
+    [(now,)] = database.ask(connection, "SELECT NOW")
     today = int(now // _DAY)
     ids = {id for charge in charges for id in (charge.id, charge.ends) if id}
     counted = sa.select(SPENDING.c.id, SPENDING.c.time).where(SPENDING.c.id.in_(ids))
@@ -325,7 +324,7 @@ def _perform(
     outcomes: list[object] = [count(charge) for charge in charges]
     if entries:
         connection.execute(SPENDING.insert().values(entries))
-        connection.execute(_ADD_TO_DAY, sums)
+        for_each(connection, _ADD_TO_DAY, sums)
         _prune(connection, owners, today - _EXACT_DAYS, _PRUNED_AT_ONCE + len(entries))
     return outcomes
 

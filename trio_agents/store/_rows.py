@@ -124,12 +124,12 @@ class Rows:
             return None
         with reading():
             row = self._parse(name)
-            return structure(_CONVERTER, self._fill(row), self._classes[row["kind"]])
+            return structure(CONVERTER, self._fill(row), self._classes[row["kind"]])
 
     def put(self, name: str, value: object) -> None:
         """Raises `ContinuationError` if ``value`` cannot be stored."""
         try:
-            row = self._hollow(_CONVERTER.unstructure(value))
+            row = self._hollow(CONVERTER.unstructure(value))
             row["kind"] = self._tags[type(value)]
             self.writes[name] = to_bytes(_dumps(row))
         except (TypeError, ValueError, RecursionError) as error:
@@ -212,7 +212,7 @@ class Rows:
         for item in items.items:
             link = self._links.get((last, id(item)))
             if link is None:
-                row = self._hollow(_CONVERTER.unstructure(item, items.kind))
+                row = self._hollow(CONVERTER.unstructure(item, items.kind))
                 if last is not None:
                     row["after"] = last
                 link = self._links[last, id(item)] = _Link(self._share(row), last, item)
@@ -292,7 +292,7 @@ class Rows:
             link = self._read_links.get(name)
             if link is None:
                 row = self._parse(name)
-                link = _Link(name, row.get("after"), _CONVERTER.structure(self._fill(row), kind))
+                link = _Link(name, row.get("after"), CONVERTER.structure(self._fill(row), kind))
                 self._read_links[name] = self._links[link.before, id(link.item)] = link
             items.append(link.item)
             name = link.before
@@ -378,4 +378,5 @@ def _make_converter() -> cattrs.Converter:
     return converter
 
 
-_CONVERTER = _make_converter()
+CONVERTER = _make_converter()
+"""Events share it, since none has such a tuple."""

@@ -9,20 +9,14 @@ import attrs
 import sqlalchemy as sa
 
 from trio_agents._nursery import open_nursery
-from trio_agents._values.errors import ContinuationError
 from trio_agents._values.usage import NO_USAGE, Usage
+from trio_agents.store._contents import JOB, owns_jobs
 from trio_agents.store._database import Database
 from trio_agents.store._lease import current_key
 from trio_agents.store._mail import Address, stop
 from trio_agents.store._quota import lock_owners
 from trio_agents.store._tables import (
-    KEYS,
-    MEMORIES,
-    QUOTAS,
-    ROWS,
-    RUNS,
-    SPENDING,
-    WORDS,
+    IS_QUEUED,
     begin_writing,
     delete_keys,
     id_of,
@@ -40,20 +34,29 @@ _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 _TICK = datetime.timedelta(microseconds=1)
 _LONGEST = datetime.timedelta(days=1_000_000)  # whose microseconds still fit a column
 _KEYS_AT_ONCE = 200
-_STORED_AS = {
-    "queued": [],
-    "running": ["unfinished", "stopped"],
-    "interrupted": ["unfinished", "interrupted"],
+# A `State`. Only the lease can tell whether a run that is under way is alive.
+_STATE = f"""CASE
+    WHEN k.expires > NOW AND (k.state IN ('unfinished', 'stopped') OR {IS_QUEUED}) THEN 'running'
+    WHEN {IS_QUEUED} THEN 'queued'
+    WHEN k.state = 'unfinished' THEN 'interrupted'
+    WHEN k.state = 'queued' THEN 'failed'
+    ELSE k.state END"""
+# The ways to have a state, where it is not simply stored. Each follows an index.
+_WAYS = {
+    "queued": ["k.queued IS NOT NULL"],
+    "interrupted": ["k.state = 'unfinished'", "k.state = 'interrupted'"],
+    "running": [
+        "k.state = 'unfinished'",
+        "k.state = 'stopped'",
+        "k.id IN (SELECT key_id FROM $runs WHERE holder IS NOT NULL)",
+    ],
 }
-_BY_ITS_RUNS = {
-    "queued": KEYS.c.queued.is_not(None),
-    "running": KEYS.c.id.in_(sa.select(RUNS.c.key_id).where(RUNS.c.holder.is_not(None))),
-}
-_QUEUED = (
-    sa.select(RUNS.c.flow)
-    .where(RUNS.c.key_id == KEYS.c.id, RUNS.c.state == "queued")
-    .correlate(KEYS)
-)
+_NEXT_RUN = "FROM $runs WHERE key_id = k.id AND state = 'queued' ORDER BY number LIMIT 1"
+_STATUSES = f"""SELECT id, text, owner, title, updated, usage, {_STATE} AS state,
+        (SELECT flow {_NEXT_RUN}) AS flow,
+        (SELECT k.run = number OR input IS NULL {_NEXT_RUN}) AS has_begun
+    FROM $keys AS k WHERE k.state IS NOT NULL"""
+_OWNS_JOBS = f"EXISTS (SELECT 1 FROM $rows WHERE key_id = k.id AND name LIKE '{JOB}%')"
 
 
 @attrs.frozen
@@ -74,11 +77,19 @@ class Status:
 
 
 async def status_of(database: Database, key: str) -> Status | None:
-    query = _statuses(database).where(KEYS.c.id == id_of(key))
-    row = await database.transact(
-        lambda connection: connection.execute(query).first(), atomic=False
-    )
-    return None if row is None else _status(row)
+    found = await database.query(f"{_STATUSES} AND id = :id", id=id_of(key))
+    return _status(found[0]) if found else None
+
+
+async def list_keys(database: Database, state: str | None) -> list[str]:
+    """See `Store.keys`."""
+    states = ["queued", "running", "failed", "interrupted"] if state == "unfinished" else [state]
+    query = "SELECT text FROM $keys AS k WHERE k.state IS NOT NULL"
+    if state is None:
+        found = await database.query(query)
+    else:
+        found = await database.query(f"{query} AND {_STATE} IN :states", states=states)
+    return sorted(to_text(key.text) for key in found)
 
 
 async def find(
@@ -89,105 +100,74 @@ async def find(
     limit: int,
     prefix: str = "",
 ) -> list[Status]:
-    query = _statuses(database).order_by(KEYS.c.updated.desc(), KEYS.c.id.desc()).limit(limit)
+    query, start = _STATUSES, to_bytes(prefix)
+    given = {"state": state, "limit": limit, "start": start}
     if owner is not None:
-        query = query.where(KEYS.c.owner_id == id_of(owner))
-    if start := to_bytes(prefix):
-        query = query.where(
-            sa.func.substr(KEYS.c.text, 1, len(start), type_=KEYS.c.text.type) == start
-        )
+        query += " AND owner_id = :owner_id"
+        given["owner_id"] = id_of(owner)
+    if start:
+        query += f" AND substr(text, 1, {len(start)}) = :start"
     if before is not None:
-        place = (before.updated - _EPOCH) // _TICK, id_of(before.key)
-        query = query.where(sa.tuple_(KEYS.c.updated, KEYS.c.id) < place)
-    queries = [query]
+        query += " AND (updated, id) < (:updated, :id)"
+        given |= {"updated": (before.updated - _EPOCH) // _TICK, "id": id_of(before.key)}
+    ways = ["true"]
     if state is not None:
-        # A query for each way to have that state, so that each can follow an index.
-        ways = [KEYS.c.state == stored for stored in _STORED_AS.get(state, [state])]
-        if state in _BY_ITS_RUNS:
-            ways.append(_BY_ITS_RUNS[state])
-        queries = [query.where(way, state_of_key(database) == state) for way in ways]
+        query += f" AND {_STATE} = :state"
+        ways = _WAYS.get(state, ["k.state = :state"])
+    pages = [f"{query} AND {way} ORDER BY updated DESC, id DESC LIMIT :limit" for way in ways]
 
     def work(connection: sa.Connection) -> list[Status]:
-        rows = {row.id: row for each in queries for row in connection.execute(each)}
-        newest = sorted(rows.values(), key=lambda row: (row.updated, row.id), reverse=True)
-        return [_status(row) for row in newest[:limit]]
+        found = [row for page in pages for row in database.ask(connection, page, **given)]
+        rows = {bytes(row.id): row for row in found}
+        newest = sorted(rows, key=lambda id: (rows[id].updated, id), reverse=True)
+        return [_status(rows[id]) for id in newest[:limit]]
 
     return await database.transact(work, atomic=False)
 
 
 async def erase(database: Database, owner: str | None, age: datetime.timedelta | None) -> int:
-    now = database.now()
-    owns_jobs = sa.exists().where(ROWS.c.key_id == KEYS.c.id, ROWS.c.name.like("part/job/%"))
-    doomed = sa.select(KEYS.c.id, KEYS.c.state).limit(_KEYS_AT_ONCE).with_for_update()
+    doomed, given = "SELECT id, text, state FROM $keys AS k WHERE true", {}
     if owner is not None:
-        doomed = doomed.where(KEYS.c.owner_id == id_of(owner))
+        doomed += " AND owner_id = :owner_id"
+        given = {"owner_id": id_of(owner), "notes": notes_of(owner)}
     if age is not None:
-        latest = sa.cast((now - min(age, _LONGEST).total_seconds()) * 1e6, sa.BigInteger)
-        doomed = doomed.where(KEYS.c.updated <= latest, KEYS.c.expires <= now, ~_QUEUED.exists())
+        latest = f"CAST((NOW - {min(age, _LONGEST).total_seconds()}) * 1e6 AS bigint)"
+        doomed += f" AND updated <= {latest} AND expires <= NOW AND NOT {IS_QUEUED}"
+    some = f"LIMIT {_KEYS_AT_ONCE} {'' if database.is_sqlite else 'FOR UPDATE'}"
     gone: set[bytes] = set()
 
     def check(connection: sa.Connection) -> None:
-        for text in connection.scalars(doomed.with_only_columns(KEYS.c.text).where(owns_jobs)):
-            raise ContinuationError(
-                f"The run under the key {to_text(text)!r:.80} owns batch jobs, which cost "
-                "money and would be lost, so it was not erased. Collect or cancel them."
-            )
+        for key in database.ask(connection, f"{doomed} AND {_OWNS_JOBS} {some}", **given):
+            raise owns_jobs(to_text(key.text))
 
-    def find_held(connection: sa.Connection) -> list[str]:
-        held = doomed.with_only_columns(KEYS.c.text).limit(None).where(KEYS.c.expires > now)
-        return list(map(to_text, connection.scalars(held)))
-
-    def erase_some(connection: sa.Connection, *which: sa.ColumnElement[bool]) -> bool:
+    def erase_some(connection: sa.Connection, which: str = "") -> bool:
         begin_writing(connection)
-        keys = connection.execute(doomed.where(~owns_jobs, *which)).all()
+        keys = database.ask(connection, f"{doomed} AND NOT {_OWNS_JOBS} {which} {some}", **given)
         if keys:
-            delete_keys(connection, [key.id for key in keys])
-            gone.update(key.id for key in keys if key.state is not None)
+            delete_keys(connection, [bytes(key.id) for key in keys])
+            gone.update(bytes(key.id) for key in keys if key.state is not None)
         elif owner is not None and age is None and not which:
             check(connection)
             lock_owners(connection, [id_of(owner)])
-            for table in MEMORIES, WORDS:
-                connection.execute(table.delete().filter_by(namespace=notes_of(owner)))
-            for table in SPENDING, QUOTAS:
-                connection.execute(table.delete().filter_by(owner_id=id_of(owner)))
+            for table in "$memories", "$words":
+                database.ask(connection, f"DELETE FROM {table} WHERE namespace = :notes", **given)
+            for table in "$spending", "$quotas":
+                database.ask(connection, f"DELETE FROM {table} WHERE owner_id = :owner_id", **given)
         return bool(keys)
 
     if age is None:
         await database.transact(check)
         # These go first, or a serving block would start them in the room that a stop makes.
-        while await database.transact(lambda c: erase_some(c, KEYS.c.expires <= now)):
+        while await database.transact(lambda c: erase_some(c, "AND expires <= NOW")):
             pass
         async with open_nursery() as nursery:
-            for key in await database.transact(find_held):
-                if id_of(key) != current_key(database):  # to stop that would cancel this call
-                    nursery.start_soon(stop, Address(database, key, None), None)
+            for key in await database.query(f"{doomed} AND expires > NOW", **given):
+                if bytes(key.id) != current_key(database):  # to stop that would cancel this call
+                    nursery.start_soon(stop, Address(database, to_text(key.text), None), None)
     # A few at a time, so that other runs can commit in between.
     while await database.transact(erase_some):
         pass
     return len(gone)
-
-
-def state_of_key(database: Database) -> sa.ColumnElement[str]:
-    """A `State`. Only the lease can tell whether a run that is under way is alive."""
-    is_held, is_queued = KEYS.c.expires > database.now(), _QUEUED.exists()
-    return sa.case(
-        (is_held & (is_queued | KEYS.c.state.in_(_STORED_AS["running"])), "running"),
-        (is_queued, "queued"),
-        (KEYS.c.state == "unfinished", "interrupted"),
-        (KEYS.c.state == "queued", "failed"),  # its first run could not begin
-        else_=KEYS.c.state,
-    )
-
-
-def _statuses(database: Database) -> sa.Select[*tuple[Any, ...]]:
-    first = _QUEUED.order_by(RUNS.c.number).limit(1)
-    has_begun = (KEYS.c.run == RUNS.c.number) | RUNS.c.input.is_(None)
-    return sa.select(
-        *KEYS.c["id", "text", "owner", "title", "updated", "usage"],
-        state_of_key(database).label("state"),
-        first.label("flow"),
-        first.with_only_columns(has_begun).label("has_begun"),
-    ).where(KEYS.c.state.is_not(None))
 
 
 def _status(row: Any) -> Status:

@@ -29,19 +29,12 @@ from trio_agents.store._database import Database
 from trio_agents.store._each import StoredEach
 from trio_agents.store._memory import Namespace, memory_tools
 from trio_agents.store._quota import Quota, spent
-from trio_agents.store._status import State, Status, erase, find, state_of_key
-from trio_agents.store._tables import KEYS, to_text
+from trio_agents.store._status import State, Status, erase, find, list_keys
 from trio_agents.store._worker import Worker
 
 In = TypeVar("In", contravariant=True, default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
 T = TypeVar("T")
-
-_STORED_STATES = {
-    "paused": ["paused"],
-    "unfinished": ["queued", "running", "failed", "interrupted"],
-    "idle": ["idle"],
-}
 
 
 class ServeOptions(TypedDict, total=False):
@@ -152,12 +145,8 @@ class Store:
 
         :param state: A key is ``"unfinished"`` if it is queued, running, failed or interrupted.
         """
-        _check_state(state, tuple(_STORED_STATES))
-        query = sa.select(KEYS.c.text).where(KEYS.c.state.is_not(None))
-        if state is not None:
-            query = query.where(state_of_key(self._database).in_(_STORED_STATES[state]))
-        found = await self._database.transact(lambda connection: connection.scalars(query).all())
-        return sorted(map(to_text, found))
+        _check_state(state, ("paused", "unfinished", "idle"))
+        return await list_keys(self._database, state)
 
     async def find(
         self,

@@ -47,7 +47,7 @@ from trio_agents.store._contents import (
 from trio_agents.store._database import Database
 from trio_agents.store._intake import Intake, Order
 from trio_agents.store._lease import RUNNING_UNDER, Lease, stopped
-from trio_agents.store._log import write_events
+from trio_agents.store._log import ending_of, write_events
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import CUTS, MARK, id_of
 from trio_agents.store._transcript import Messages, find_cut
@@ -258,11 +258,11 @@ class StoredRun(Intake):
         return {slot: part for slot, part in changes.items() if slot not in self._lingering}
 
     def _conclude(self, output: object, usage: Usage) -> None:
-        self._last = Completed(self.flow.name, (self.flow.name,), output, usage)
+        self._last = ending_of(self.flow, Completed, output, usage)
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, Exception):
-            self._last = Failed(self.flow.name, (self.flow.name,), error)
+            self._last = ending_of(self.flow, Failed, error)
 
     def _end(self, state: str) -> RunEnd | None:
         """What to record of a submitted run that is left in that state."""

@@ -162,18 +162,8 @@ LOG = "@"
 MARK = "?"
 """Says that something is in the archive. Each is a shelf of its own, and so can be read alone."""
 
-# Unix seconds by the database's clock, which is the only one that all processes share.
-NOW = {
-    "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
-    "postgresql": "CAST(extract(epoch FROM statement_timestamp()) AS double precision)",
-}
-
-
 IS_QUEUED = f"EXISTS (SELECT 1 FROM {RUNS.name} WHERE key_id = k.id AND state = 'queued')"
 """Whether the key ``k`` has a submitted run that is waiting, or being served."""
-MOVE_UP = f"""UPDATE {RUNS.name} SET is_near = true WHERE key_id = :id AND number IN (SELECT number
-    FROM {RUNS.name} WHERE key_id = :id AND state = 'queued' ORDER BY number LIMIT 2)"""
-"""For whenever a run is claimed or stopped, so that the next is near before its turn comes."""
 
 
 def shelf_of(name: str) -> str:

@@ -35,10 +35,10 @@ from trio_agents.store._binding import Binding
 from trio_agents.store._contents import RESULT, KeyContents
 from trio_agents.store._database import Database
 from trio_agents.store._lease import Stopped, stopped
-from trio_agents.store._log import TEXTS, Log, log_row, read_events
+from trio_agents.store._log import TEXTS, Log, ending_of, log_row, read_events
 from trio_agents.store._nearby import MARK_SECONDS, mark_as_watched, nearby, wait_for_key
 from trio_agents.store._status import status_of
-from trio_agents.store._tables import KEYS, LOG_SECONDS, ROWS, RUNS, id_of, shelf_of, to_text
+from trio_agents.store._tables import LOG_SECONDS, id_of, shelf_of, to_text
 
 _ROWS_AT_ONCE = 16
 
@@ -136,16 +136,16 @@ class Watch:
                 r.state <> 'queued' AND k.run IS NULL AND (k.updated > r.ended * 1e6 + 1
                     OR k.expires > NOW AND coalesce(r.holder <> k.holder, true)) AS is_outdated,
                 r.state NOT IN ('queued', 'paused') AND r.ended <= NOW - {LOG_SECONDS} AS is_old
-            FROM {KEYS.name} AS k LEFT JOIN {RUNS.name} AS r ON r.key_id = k.id {which}
+            FROM $keys AS k LEFT JOIN $runs AS r ON r.key_id = k.id {which}
             WHERE k.id = :id AND (k.state IS NOT NULL OR k.expires > NOW)
             ORDER BY CASE WHEN r.state = 'queued' THEN NOW + 1 ELSE r.ended END DESC, r.number DESC
             LIMIT 1"""
         given = {} if self._run_id is None else {"run_id": id_of(self._run_id)}
-        found = await to.database.transact(lambda c: to.ask(c, query, **given), atomic=False)
+        found = await to.database.query(query, id=to.id, **given)
         if not found:
             return False
         [(owner, number, is_outdated, is_old)] = found
-        check_owner(owner and to_text(bytes(owner)), to.owner)
+        check_owner(owner and to_text(owner), to.owner)
         self.number = None if is_outdated and self._run_id is None else number
         self._wants_log &= not is_old
         return number is not None or self._run_id is None
@@ -222,7 +222,7 @@ class Watch:
         snapshot = await self._binding.read(
             lambda contents: contents.snapshot if contents.run == self.number else None
         )
-        return None if snapshot is None else Paused(flow.name, (flow.name,), snapshot)
+        return None if snapshot is None else ending_of(flow, Paused, snapshot)
 
     async def _read_key(self) -> bool:
         binding = self._binding
@@ -234,18 +234,18 @@ class Watch:
         return self._end(await binding.read(self._ending_in))
 
     def _ending_in(self, contents: KeyContents) -> Ending:
-        name = self._binding.flow.name
+        flow = self._binding.flow
         if contents.state == "stopped":
             return self._failed(stopped(self._binding.key))
         if contents.rows.names(RESULT):
             result = contents.result()
-            return Completed(name, (name,), result.output, result.usage)
+            return ending_of(flow, Completed, result.output, result.usage)
         if contents.state == "paused" and contents.snapshot is not None:
-            return Paused(name, (name,), contents.snapshot)
+            return ending_of(flow, Paused, contents.snapshot)
         return self._failed(AgentError("The run did not finish. Resume it with run() or submit()."))
 
     def _failed(self, error: Exception) -> Failed:
-        return Failed(self._binding.flow.name, (self._binding.flow.name,), error)
+        return ending_of(self._binding.flow, Failed, error)
 
     def _add(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -304,9 +304,9 @@ def _tail(database: Database, connection: sa.Connection, jobs: list[_Tail]) -> l
                 OR k.run = r.number AND k.state = 'unfinished') AS is_served,
             CASE WHEN l.name IS NULL THEN r.outcome END AS outcome
         FROM (VALUES {asked}) AS j
-        JOIN {RUNS.name} AS r ON r.key_id = j.column2 AND r.number = j.column3
-        JOIN {KEYS.name} AS k ON k.id = r.key_id
-        LEFT JOIN {ROWS.name} AS l ON l.key_id = j.column4
+        JOIN $runs AS r ON r.key_id = j.column2 AND r.number = j.column3
+        JOIN $keys AS k ON k.id = r.key_id
+        LEFT JOIN $rows AS l ON l.key_id = j.column4
             AND l.name BETWEEN j.column5 AND j.column6
         ORDER BY l.name"""
     for row in database.ask(connection, query, **given):

@@ -35,9 +35,9 @@ from trio_agents.store._contents import BEGUN_BY, Count, KeyContents
 from trio_agents.store._database import Database, DatabaseFault
 from trio_agents.store._intake import Order, check_is_outermost
 from trio_agents.store._lease import Lease, LeaseLost, Stopped, new_token
-from trio_agents.store._log import Log
+from trio_agents.store._log import Log, ending_of
 from trio_agents.store._mail import POLL_SECONDS
-from trio_agents.store._nearby import QUEUE, nearby, wait
+from trio_agents.store._nearby import QUEUE, WATCHED_SECONDS, nearby, wait
 from trio_agents.store._queue import CLAIMED_AT_ONCE, MAX_DEATHS, Claim, Claimer, Offer, Submission
 from trio_agents.store._rows import Writes, reading
 from trio_agents.store._stored_run import StoredRun
@@ -45,8 +45,6 @@ from trio_agents.store._tables import id_of, read_value, write_value
 from trio_agents.store._turns import Stamp
 from trio_agents.store._writer import RunEnd, Summary
 
-_WATCHED_SECONDS = 3
-"""For how long a watcher that has said that it is there is taken to be."""
 _SAVE_SECONDS = {True: 0.09375, False: 2}  # the log, by whether it is watched through the database
 _SWEEP_SECONDS = 10
 
@@ -290,7 +288,7 @@ class ServedRun(StoredRun):
         try:
             await self.open(self.log)
         except Exception as error:
-            self.ending = Failed(self.flow.name, (self.flow.name,), error)
+            self.ending = ending_of(self.flow, Failed, error)
             return
         try:
             self._is_open = True
@@ -349,9 +347,7 @@ class ServedRun(StoredRun):
         await super().append(changes)
         if self._deaths and self.log.has_progressed:
             self._deaths = 0
-            await self._database.transact(
-                functools.partial(_queue.forgive, self._database, claim=self.claim), atomic=False
-            )
+            await _queue.forgive(self._database, self.claim)
 
     async def give_up(self) -> None:
         pass
@@ -360,7 +356,7 @@ class ServedRun(StoredRun):
         super().hear(letters, is_stopped, unwatched)
         # Watchers that are now reading the memory marked the key while the run was queued.
         age = trio.current_time() - self._began if self.log.watchers else math.inf
-        was_watched, self._is_watched = self._is_watched, unwatched < min(age, _WATCHED_SECONDS)
+        was_watched, self._is_watched = self._is_watched, unwatched < min(age, WATCHED_SECONDS)
         if self._is_watched and not was_watched:
             self._hurry.set()
 

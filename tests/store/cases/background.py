@@ -42,7 +42,7 @@ from trio_agents._run.start import Options
 from trio_agents._stages.stage import node_of
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.middleware import Blocked, Guard
-from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _watch
+from trio_agents.store import Busy, LeaseLost, Stopped, Store, _database, _queue, _sql, _watch
 from trio_agents.store._bound import binding_of
 from trio_agents.store._intake import Order
 from trio_agents.store._log import read_events
@@ -1083,7 +1083,7 @@ def counting(store):
 
 @pytest.mark.slow
 async def test_waiters_share_one_poll_however_many_they_are(process, autojump_clock, monkeypatch):
-    monkeypatch.setattr(_database, "_IDS_AT_ONCE", 7)
+    monkeypatch.setattr(_sql, "_IDS_AT_ONCE", 7)
     gate, store, outputs = Gate(), process(), []
     reads, tail = [], _watch._tail
     monkeypatch.setattr(_watch, "_tail", lambda *given: reads.extend(given[-1]) or tail(*given))
