@@ -136,6 +136,27 @@ async def test_an_expired_lease_that_nobody_took_goes_on(where):
     assert (await Store(where).bind(slow >> parrot(), "job").run("Hi")).output == "Hi"
 
 
+async def test_a_run_that_has_stalled_does_not_go_on_past_a_decision(where):
+    @tool(needs_approval=True)
+    async def pay() -> None:
+        paid.append(1)
+
+    @tool
+    async def stall() -> None:
+        if not stalled:
+            while not await job.pending():
+                await stage(str)(1)  # which saves the run
+            stalled.append(expire_leases(where))
+            await job.approve((await job.pending())[0].id)
+
+    paid, stalled = [], []
+    flow = agent("a", [ToolCall("pay"), ToolCall("stall")], "Done.", tools=[pay, stall])
+    job = Store(where).bind(flow, "job")
+    with pytest.raises(LeaseLost):
+        await job.run("Go")
+    assert ((await job.run()).output, paid) == ("Done.", [1])
+
+
 async def test_decisions_made_at_once_are_all_kept(where):
     @tool(needs_approval=True)
     async def pay(cents: int) -> None:
