@@ -1,6 +1,7 @@
 """The store on a real PostgreSQL: the tests that SQLite passes, and a server that goes away."""
 
 import multiprocessing
+import re
 import signal
 
 import psycopg
@@ -189,3 +190,26 @@ async def test_a_connection_that_was_dropped_while_idle_is_made_again(where):
             where, f"SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE {others}"
         )
         assert texts((await chat.run("two")).continuation) == ["one", "one", "two", "two"]
+
+
+async def test_a_page_of_a_long_queue_reads_few_rows(where):
+    pages = []
+    with engine_for(where) as engine:
+        store = Store(engine)
+        await store.keys()
+        for statement in [
+            """INSERT INTO trio_agents_keys (id, text, state, expires, updated, queued)
+                SELECT int8send(n), '', 'idle', 0, n, CASE WHEN n < 5000 THEN n END
+                FROM generate_series(1, 10000) AS n""",
+            """INSERT INTO trio_agents_runs (key_id, number, id, text, flow, state, submitted)
+                SELECT id, 1, id, '', '', 'queued', 0 FROM trio_agents_keys WHERE queued > 0""",
+            "ANALYZE trio_agents_keys, trio_agents_runs",
+        ]:
+            sql(where, statement)
+        sa.event.listen(engine, "before_cursor_execute", lambda *given: pages.append(given[2:4]))
+        assert len(await store.find(state="queued", limit=5)) == 5
+    statement, parameters = pages[-1]
+    with psycopg.connect(where) as connection:
+        plan = str(connection.execute(f"EXPLAIN ANALYZE {statement}", parameters).fetchall())
+    counts = re.findall(r"rows=(\d+)[.\d]* loops|Removed by Filter: (\d+)", plan)
+    assert max(int(read or removed) for read, removed in counts) == 5

@@ -112,7 +112,8 @@ async def find(
         given |= {"updated": (before.updated - _EPOCH) // _TICK, "id": id_of(before.key)}
     ways = ["true"]
     if state is not None:
-        query += f" AND {_STATE} = :state"
+        # PostgreSQL would take a bare comparison to hold of few keys, and plan for a long search.
+        query += f" AND coalesce({_STATE} = :state, false)"
         ways = _WAYS.get(state, ["k.state = :state"])
     pages = [f"{query} AND {way} ORDER BY updated DESC, id DESC LIMIT :limit" for way in ways]
 

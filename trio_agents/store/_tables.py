@@ -162,7 +162,9 @@ LOG = "@"
 MARK = "?"
 """Says that something is in the archive. Each is a shelf of its own, and so can be read alone."""
 
-IS_QUEUED = f"EXISTS (SELECT 1 FROM {RUNS.name} WHERE key_id = k.id AND state = 'queued')"
+# Not EXISTS, for which PostgreSQL may read every key's queue once, to save looking each up.
+IS_QUEUED = f"""((SELECT 1 FROM {RUNS.name}
+    WHERE key_id = k.id AND state = 'queued' LIMIT 1) IS NOT NULL)"""
 """Whether the key ``k`` has a submitted run that is waiting, or being served."""
 
 
