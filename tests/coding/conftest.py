@@ -39,6 +39,16 @@ def mark(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_keeper(request, monkeypatch):
+    """Start each command as a bare process group, which spares it a Python's start.
+
+    A test that looks for what is left, and so takes `mark`, keeps its keepers.
+    """
+    if "mark" not in request.fixturenames:
+        monkeypatch.setattr("trio_agents.processes._posix.has_python", lambda: False)
+
+
+@pytest.fixture
 def repo(tmp_path, monkeypatch):
     """A repository with one commit, under no settings of this machine."""
     for folder in ("repo", "temp"):

@@ -23,6 +23,8 @@ from trio_agents import (
 )
 from trio_agents.testing import ScriptedModel, override
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 
 @attrs.frozen
 class Verdict:

@@ -13,27 +13,32 @@ from trio_agents import AgentError, CommandError, IncompleteResponse, ProviderEr
 from trio_agents._nursery import open_nursery
 from trio_agents.coding._clis.arguments import CliOptions
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 # It is in a session of its own, its parent is gone, and it holds the CLI's pipes.
 STRAGGLER = (
     "(setsid sh -c 'echo $$ > pid; exec sleep 300' &); until [ -s pid ]; do sleep 0.01; done"
 )
 
 
-async def test_nothing_outlives_a_launch_that_succeeds(fake, mark):
+# No dialect has a part in ending a launch, so each way of ending is tried with one of them.
+async def test_nothing_outlives_a_launch_that_succeeds(fakes, mark):
+    fake = fakes["acpx"]
     assert await fake.agent([STRAGGLER, *fake.answer("OK")])("Go") == "OK"
     assert not alive(await read_pid(fake.folder / "repo/pid"))
     assert marked(mark) == []
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
+    ("cli", "steps", "message"),
     [
-        (["echo Segfault"], "no answer.\n.*Segfault"),
-        (["echo '{\"type\": '", HANG], "not JSON"),
-        (["exit 1"], "status 1"),
+        ("claude", ["echo Segfault"], "no answer.\n.*Segfault"),
+        ("codex", ["echo '{\"type\": '", HANG], "not JSON"),
+        ("pi", ["exit 1"], "status 1"),
     ],
 )
-async def test_nothing_outlives_a_launch_that_fails(fake, mark, steps, message):
+async def test_nothing_outlives_a_launch_that_fails(fakes, mark, cli, steps, message):
+    fake = fakes[cli]
     with pytest.raises(CommandError, match=message):
         await fake.agent([STRAGGLER, *steps])("Go")
     assert not alive(await read_pid(fake.folder / "repo/pid"))
@@ -53,7 +58,9 @@ async def test_nothing_outlives_a_launch_that_is_cancelled(fake, mark):
 async def test_a_cli_has_its_grace_to_clean_up_and_no_more(claude, mark, grace, cleanup, finishes):
     trap = f"trap 'sleep {cleanup}; : > clean; exit' TERM"
     async with open_nursery() as nursery:
-        nursery.start_soon(claude.agent([trap, STRAGGLER, "sleep 300 & wait"], grace=grace), "Go")
+        nursery.start_soon(
+            claude.agent(["sleep 300 &", trap, STRAGGLER, "wait"], grace=grace), "Go"
+        )
         await read_pid(claude.folder / "repo/pid")
         nursery.cancel_scope.cancel()
     assert (claude.folder / "repo/clean").exists() == finishes

@@ -7,6 +7,8 @@ from tests.fuzz import clis
 from tests.fuzz.oracle import as_lines
 from tests.support.damage import HUGE
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 
 @pytest.mark.parametrize("name", ["claude", "codex", "pi"])
 def test_a_session_id_that_cannot_be_resumed_is_not_kept(name):

@@ -7,6 +7,8 @@ from trio_agents import Agent, CompositionError
 from trio_agents.coding import Acp, Acpx, ClaudeCode, Codex, Pi, shell_tool
 from trio_agents.processes import Sandbox, run_command
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 ACCESS = [
     ("claude", None, "--permission-mode dontAsk --strict-mcp-config --tools Read,Grep,Glob "),
     ("claude", "edit", "acceptEdits --strict-mcp-config --tools Read,Grep,Glob,Edit,Write,"),

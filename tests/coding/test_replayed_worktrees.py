@@ -18,7 +18,7 @@ from trio_agents import (
 )
 from trio_agents.coding import Patch, worktree
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_keeper")]
 
 
 async def test_a_replay_sees_the_folder_as_the_first_attempt_did(repo):

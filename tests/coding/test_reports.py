@@ -8,6 +8,8 @@ import pytest
 from tests.coding.fakes import SESSION
 from trio_agents import Middleware, ProviderError
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 
 class Replies(Middleware):
     def __init__(self):

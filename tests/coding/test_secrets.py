@@ -7,6 +7,8 @@ import pytest
 from trio_agents import CommandError
 from trio_agents.coding import Acp
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 SECRETS = {
     "anthropic": "ANTHROPIC_API_KEY",
     "admin": "ANTHROPIC_ADMIN_KEY",

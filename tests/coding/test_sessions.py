@@ -18,6 +18,8 @@ from trio_agents.coding._clis.prompt import CARRY_ON, INTERRUPTED
 from trio_agents.messages import AssistantMessage, ToolMessage, ToolResult, UserMessage
 from trio_agents.testing import ScriptedModel
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 
 def stored(value):
     return type(value).from_jsonable(json.loads(json.dumps(value.to_jsonable())))

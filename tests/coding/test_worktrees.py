@@ -13,6 +13,8 @@ from trio_agents.coding import Patch, worktree
 from trio_agents.coding._worktrees import git as _git
 from trio_agents.processes import Sandbox, run_command
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 ODD_SETTINGS = """
 [diff]
 noprefix = true

@@ -156,8 +156,9 @@ async def test_a_program_and_the_files_that_it_is_given_are_found_in_tmp(tmp_pat
 
 @needs_sandbox
 async def test_a_command_has_its_grace_and_its_tree_is_ended(mode, left, tmp_path):
+    # The trap comes last: a child that is forked under it would swallow the one SIGTERM.
     script = (
-        "setsid sleep 300 & trap 'sleep 0.1; : > tidied; exit' TERM; echo ready; sleep 300 & wait"
+        "setsid sleep 300 & sleep 300 & trap 'sleep 0.1; : > tidied; exit' TERM; echo ready; wait"
     )
     options = {"cwd": tmp_path, "env": os.environ, "sandbox": Sandbox(write=[tmp_path])}
     # Only a subreaper finds the process that left its group. For the others it dies with the rest.
@@ -170,7 +171,7 @@ async def test_a_command_has_its_grace_and_its_tree_is_ended(mode, left, tmp_pat
 
 @needs_sandbox
 async def test_an_orphan_is_asked_to_stop_too(left, tmp_path):
-    orphan = "trap ': > tidied; exit' TERM; : > ready; sleep 300 & wait"
+    orphan = "sleep 300 & trap ': > tidied; exit' TERM; : > ready; wait"
     script = f'setsid sh -c "{orphan}" & until [ -e ready ]; do sleep 0.01; done'
     sandbox = Sandbox(write=[tmp_path])
     await run_command(script, cwd=tmp_path, env=os.environ, grace=20, sandbox=sandbox)

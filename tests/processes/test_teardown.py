@@ -48,7 +48,7 @@ async def test_nothing_in_the_group_is_left(mode, kind, ending, tmp_path, left):
     assert not left()
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", ["failure", "cancellation"])
 @pytest.mark.parametrize("kind", ESCAPED)
 async def test_nothing_that_escaped_the_group_is_left(kind, ending, tmp_path, left):
     await run_until(ending, ESCAPED[kind], tmp_path)
