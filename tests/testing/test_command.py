@@ -146,6 +146,12 @@ async def test_a_key_in_an_answer_is_not_shown_even_in_part(run, check, padding)
     assert len(out) < 2000
 
 
+async def test_a_password_in_an_answer_is_not_shown_either(run, monkeypatch):
+    monkeypatch.setenv("GATEWAY_URL", "https://ann:invented-words@localhost/v1")
+    _, out = await run(but("image", chat_text("You sent invented-words")))
+    assert "You sent [hidden]" in out
+
+
 @pytest.mark.parametrize("reply", [chat_text, lambda words: error(400, words)])
 async def test_the_other_side_cannot_drive_the_terminal_or_forge_a_row(run, reply):
     _, out = await run(

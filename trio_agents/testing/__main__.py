@@ -212,6 +212,7 @@ def shown(words: object) -> str:
     """
     text = str(words)
     keys = [value.strip() for name, value in os.environ.items() if re.search("KEY|TOKEN", name)]
+    keys += re.findall(r"://[^\s:/@]*:([^\s/]+)@", " ".join(os.environ.values()))  # in a base URL
     for key in sorted(keys, key=len, reverse=True):
         if len(key) >= 8:  # a dummy such as "test" would blot out ordinary words
             text = text.replace(key, "[hidden]")
