@@ -19,8 +19,8 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from trio_agents.local import _sources as sources
-from trio_agents.local._child import say, take_order
 from trio_agents.local._gguf import convert, describe
+from trio_agents.local._serve import say, take_order
 from trio_agents.local._sources import WHAT_WORKS, BadSource
 
 
@@ -41,7 +41,8 @@ class Gauge(contextlib.nullcontext[Any]):
             say(status=self.what + size, percent=percent)
 
 
-def download(repository: str, choice: str | None, downloads: Path, result: Path) -> None:
+def download(repository: str, choice: str | None, downloads: Path, result: Path) -> Path | None:
+    """Put GGUF files in ``result``, or else give the folder of safetensors that is to make one."""
     say(status=f"Looking up {repository}")
     info = hub.model_info(repository, timeout=30)
     names = [file.rfilename for file in info.siblings or ()]
@@ -57,7 +58,7 @@ def download(repository: str, choice: str | None, downloads: Path, result: Path)
     if shards := sources.choose_gguf(names, choice):
         for path in map(get, shards):
             path.rename(result / path.name)
-        return
+        return None
     weights = sources.choose_weights(names)
     for name in sources.DESCRIPTIONS:
         if name in names:
@@ -65,21 +66,18 @@ def download(repository: str, choice: str | None, downloads: Path, result: Path)
     describe(downloads)  # refuses another architecture before its gigabytes are fetched
     for name in weights:
         get(name)
-    convert_into(result, downloads)
-
-
-def convert_into(result: Path, folder: Path) -> None:
-    convert(folder, result / "model.gguf", Gauge("Converting to GGUF", total=1).update)
+    return downloads
 
 
 def build(entry: Path, order: dict[str, Any]) -> None:
     workshop = sources.workshop(entry)
     result = workshop / "result"
     result.mkdir(parents=True)
-    if "folder" in order:
-        convert_into(result, Path(order["folder"]))
-    else:
-        download(order["repository"], order["choice"], workshop / "downloads", result)
+    folder = order.get("folder")
+    if folder is None:
+        folder = download(order["repository"], order["choice"], workshop / "downloads", result)
+    if folder is not None:
+        convert(Path(folder), result / "model.gguf", Gauge("Converting to GGUF", total=1).update)
     for path in result.iterdir():
         with path.open("r+b") as file:
             os.fsync(file.fileno())  # or a power cut could leave the name without the bytes

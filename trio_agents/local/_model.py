@@ -14,7 +14,7 @@ import attrs
 from trio_agents._convert.schema import moved_to
 from trio_agents._values.errors import CompositionError, ProviderError
 from trio_agents._values.messages import Text, Thinking, ToolCall, new_call_id
-from trio_agents._values.requests import CallDelta, Delta, Emit, Reply, Request, TextDelta, ToolSpec
+from trio_agents._values.requests import CallDelta, Delta, Emit, Reply, Request, TextDelta
 from trio_agents.models import OpenAIChat
 
 MAX_TOKENS = 1024  # a weak model can go round in circles until its context is full
@@ -26,10 +26,8 @@ class LocalModel(OpenAIChat):
             request = _with_settings(request, max_tokens=MAX_TOKENS)
         choice = request.settings.tool_choice or "auto"
         if choice == "none" or not request.tools or (choice == "auto" and request.output is None):
-            if request.output is not None:
-                request = _told(
-                    request, f"Answer in JSON with this schema: {_json(request.output)}"
-                )
+            if (schema := request.output) is not None:
+                request = _told(request, f"Answer in JSON with this schema: {_json(schema)}")
             return await super().respond(request, emit)
 
         async def emit_but_text(delta: Delta) -> None:
@@ -66,7 +64,10 @@ def _ask_for_json(request: Request, choice: str) -> Request:
     if not tools:
         raise CompositionError(f"Settings(tool_choice={choice!r}) names none of the agent's tools.")
     definitions: dict[str, Any] = {}
-    options = [_call_schema(tool, definitions) for tool in tools]
+    options = [
+        _object(name={"const": tool.name}, arguments=_embed(tool.parameters, definitions))
+        for tool in tools
+    ]
     text = 'To call a tool now, write {"name": its name, "arguments": its arguments}.'
     if choice == "auto" and request.output is not None:
         options.append(_object(answer=_embed(request.output, definitions)))
@@ -87,10 +88,6 @@ def _read(text: str) -> Text | ToolCall:
     except (ValueError, RecursionError):
         pass
     raise ProviderError(f"The local model gave neither a call nor an answer: {text[:200]!r}")
-
-
-def _call_schema(tool: ToolSpec, definitions: dict[str, Any]) -> dict[str, Any]:
-    return _object(name={"const": tool.name}, arguments=_embed(tool.parameters, definitions))
 
 
 def _object(**properties: object) -> dict[str, Any]:
