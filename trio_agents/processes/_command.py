@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
-from typing import final
+from typing import SupportsBytes, final
 
 import attrs
 import trio
@@ -50,13 +50,15 @@ class Child:
         self._pipes = pipes
         self._running = trio.CancelScope()
 
-    async def wait(self) -> int:
+    async def wait(self, stdout: SupportsBytes = b"", stderr: SupportsBytes = b"") -> int:
+        """Its exit status. If that is lost, the error has the output that is given here."""
         await self.ended.wait()
         if self.returncode is None:
-            raise CommandError(
+            message = (
                 f"The exit status of {self.launch} is unknown: the keeper process that watched it "
                 "was killed, or could not end it. Some of its descendants may be left."
             )
+            raise CommandError(message, stdout=bytes(stdout), stderr=bytes(stderr))
         return self.returncode
 
     def stop(self) -> None:
@@ -220,21 +222,18 @@ async def run_command(
             await child.ended.wait()
         finally:
             child.drain(child.stderr, len)
-    try:
-        returncode = await child.wait()
-    except CommandError as error:
-        error.stdout, error.stderr = bytes(out), bytes(err)
-        raise
+    returncode = await child.wait(out, err)
     done = CommandResult(returncode, bytes(out), bytes(err), bool(out.omitted or err.omitted))
     if check and returncode:
-        raise _error(_why_it_failed(launch, done), done)
-    if check and done.truncated and max_output is None:
-        raise _error(
+        message = _why_it_failed(launch, done)
+    elif check and done.truncated and max_output is None:
+        message = (
             f"{launch} succeeded, but printed more than the {limit:,} bytes that are kept. Pass "
-            "max_output=: a larger one to keep it all, or any to accept the start and the end.",
-            done,
+            "max_output=: a larger one to keep it all, or any to accept the start and the end."
         )
-    return done
+    else:
+        return done
+    raise CommandError(message, returncode=returncode, stdout=done.stdout, stderr=done.stderr)
 
 
 @attrs.frozen
@@ -288,10 +287,6 @@ def _why_it_failed(launch: Launch, done: CommandResult) -> str:
     return message
 
 
-def _error(message: str, done: CommandResult) -> CommandError:
-    return CommandError(message, returncode=done.returncode, stdout=done.stdout, stderr=done.stderr)
-
-
 @final
 class Command:
     """A running command, as given by `open_command`."""
@@ -335,11 +330,7 @@ class Command:
         :raises CommandError: if the status is lost, because the command's keeper was killed.
         """
         await self._drained.wait()
-        try:
-            return await self._child.wait()
-        except CommandError as error:
-            error.stderr = self.stderr
-            raise
+        return await self._child.wait(stderr=self._stderr)
 
 
 @asynccontextmanager

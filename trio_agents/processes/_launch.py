@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self
 import attrs
 import trio
 
+from trio_agents._values import checks
 from trio_agents._values.errors import CommandError
 from trio_agents.processes._sandbox import Sandbox, check_sandbox, confine, inherited_environment
 
@@ -56,8 +57,7 @@ class Launch:
             )
         if not command:
             raise ValueError("The command is empty. Name a program to run.")
-        if not isinstance(grace, int | float) or not grace >= 0:
-            raise ValueError(f"grace must be a number of seconds, 0 or more; got {grace!r}.")
+        checks.seconds("grace", grace)
         check_sandbox(sandbox)
         if env is None:
             env = inherited_environment(sandbox)
@@ -88,6 +88,15 @@ class Launch:
             return self
         command = confine(self.sandbox, self.argv, self.cwd, self.env)
         return attrs.evolve(self, command=command, sandbox=None)
+
+    def order(self, *, subreaper: bool) -> tuple[Any, ...]:
+        """The arguments of `Keeper.run`."""
+        # The environment travels here, not by inheritance, where Python would add LC_CTYPE to it.
+        argv = self.argv
+        folders = [""] if os.sep in argv[0] else os.get_exec_path(self.env)
+        paths = [os.fsencode(os.path.join(folder, argv[0])) for folder in folders]
+        env = {os.fsencode(name): os.fsencode(value) for name, value in self.env.items()}
+        return paths, list(map(os.fsencode, argv)), env, self.grace, subreaper
 
     def __str__(self) -> str:
         text = self.command if isinstance(self.command, str) else shlex.join(self.command)

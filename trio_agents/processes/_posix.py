@@ -117,21 +117,9 @@ class Kept:
         self._theirs.close()
 
     def _order(self) -> bytes:
-        # The environment travels here, not by inheritance, where Python would add LC_CTYPE to it.
-        argv, env = self._launch.argv, self._launch.env
-        folders = [""] if os.sep in argv[0] else os.get_exec_path(env)
-        order = marshal.dumps(
-            (
-                keeper_code(),
-                os.getpid(),
-                [os.fsencode(each) for each in argv if isinstance(each, Disposable)],
-                [os.fsencode(os.path.join(folder, argv[0])) for folder in folders],
-                [os.fsencode(argument) for argument in argv],
-                {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
-                self._launch.grace,
-                SUBREAPER,
-            )
-        )
+        files = [os.fsencode(each) for each in self._launch.argv if isinstance(each, Disposable)]
+        to_run = self._launch.order(subreaper=SUBREAPER)
+        order = marshal.dumps((keeper_code(), os.getpid(), files, *to_run))
         return marshal.dumps(order)  # as bytes, which are read at one go
 
     def _reports(self) -> dict[str, int]:

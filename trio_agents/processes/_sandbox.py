@@ -76,14 +76,13 @@ _HOOKS = """
 
 
 def _paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    what = "Sandbox(write=, hide=, read=)"
     if isinstance(given, str) or not isinstance(given, Iterable):
-        raise CompositionError(
-            f"Sandbox(write=, hide=, read=) take lists, such as ['.']; got {given!r:.80}."
-        )
+        raise CompositionError(f"{what} take lists, such as ['.']; got {given!r:.80}.")
     paths = []
     for path in given:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-            raise CompositionError(f"Sandbox(write=, hide=, read=) take paths; got {path!r:.80}.")
+            raise CompositionError(f"{what} take paths; got {path!r:.80}.")
         paths.append(os.path.realpath(os.path.expanduser(path)))
     return tuple(paths)
 
@@ -116,8 +115,7 @@ class Sandbox:
     """What it can read and not change, though that would be hidden, or lies inside `write`."""
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.network, bool):
-            raise CompositionError(f"Sandbox(network=) is True or False; got {self.network!r:.80}.")
+        checks.instance("Sandbox(network=)", self.network, bool, "True or False")
 
     def describe(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"read": self.read or None}
@@ -140,7 +138,7 @@ def confine(
     """The arguments that run ``argv`` in ``sandbox``. Raises `OSError` if none can."""
     bubblewrap = _find_bubblewrap(sandbox)
     folder = Path(os.path.realpath(cwd or "."))
-    mounts = _mounts(sandbox, folder, _needed(argv, folder, env), _credentials(env))
+    mounts = mounts_for(sandbox, folder, env, _needed(argv, folder, env))
     command = [bubblewrap, "--unshare-all", "--cap-drop", "ALL"]
     if sandbox.network:
         command.append("--share-net")
@@ -161,11 +159,6 @@ def confine(
         if path == path.parent:
             command += ["--dev", "/dev", "--proc", "/proc"]
     return [*command, *sealed, "--chdir", str(folder), "--", *_ANNOUNCE, *argv]
-
-
-def mounts_for(sandbox: Sandbox, cwd: Path, env: Mapping[str, str]) -> dict[Path, Mount]:
-    """The mounts of any command in ``cwd``, were it to start now."""
-    return _mounts(sandbox, cwd, (), _credentials(env))
 
 
 def rules(sandbox: Sandbox, cwd: Path) -> Callable[[Path], Mount]:
@@ -221,13 +214,14 @@ def _credentials(env: Mapping[str, str]) -> Iterator[str]:
         yield from os.environ.get(variable, "").split(os.pathsep)
 
 
-def _mounts(
-    sandbox: Sandbox, cwd: Path, needed: Iterable[Path], credentials: Iterable[str]
+def mounts_for(
+    sandbox: Sandbox, cwd: Path, env: Mapping[str, str], needed: Iterable[Path] = ()
 ) -> dict[Path, Mount]:
+    """The mounts of a command in ``cwd``, were it to start now."""
     mounts: dict[Path, Mount] = {Path("/"): "read"}
     for name in filter(os.path.isdir, _EMPTIED):
         mounts[Path(name).resolve()] = "empty"
-    for name in credentials:
+    for name in _credentials(env):
         if os.path.isfile(name) or os.path.isdir(name):  # and not /dev/null, which turns one off
             mounts[Path(name).resolve()] = "hidden"
     if _rule_for(cwd, mounts) == "hidden" and not _is_under(cwd, sandbox.hide):

@@ -150,8 +150,6 @@ def _server(launch: Launch, door: int) -> Launch:
 
 async def _converse(stream: trio.SocketStream, launch: Launch) -> int:
     """Tell a keeper what to run. However this ends, it has then ended the command's tree."""
-    argv = [os.fsencode(argument) for argument in launch.argv]
-    env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
     heard = Capture(head=0, tail=100)
 
     async def listen() -> None:
@@ -161,7 +159,7 @@ async def _converse(stream: trio.SocketStream, launch: Launch) -> int:
 
     try:
         with suppress(trio.BrokenResourceError):
-            await stream.send_all(marshal.dumps((argv[:1], argv, env, launch.grace, True)))
+            await stream.send_all(marshal.dumps(launch.order(subreaper=True)))
         await listen()
     finally:
         with trio.move_on_after(launch.grace + _PATIENCE, shield=True):

@@ -19,8 +19,8 @@ assert sys.platform == "win32"
 CREATE_SUSPENDED = 0x4
 PROCESS_ACCESS = 0x1 | 0x100 | 0x800  # TERMINATE, SET_QUOTA and SUSPEND_RESUME
 KILL_ON_JOB_CLOSE = 0x2000
-BASIC_ACCOUNTING_INFORMATION = 1
-EXTENDED_LIMIT_INFORMATION = 9
+BASIC_ACCOUNTING = 1  # this and the next are classes of information about a job
+EXTENDED_LIMITS = 9
 
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 kernel32.CreateJobObjectW.restype = kernel32.OpenProcess.restype = wintypes.HANDLE
@@ -63,6 +63,10 @@ def checked(result: int | None) -> int:
     return result
 
 
+def buffer(structure: ctypes.Structure) -> tuple[object, int]:
+    return ctypes.byref(structure), ctypes.sizeof(structure)
+
+
 class JobObject:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -91,11 +95,7 @@ class JobObject:
 
     async def start(self, process: trio.Process) -> int:
         limits = ExtendedLimits(BasicLimits(LimitFlags=KILL_ON_JOB_CLOSE))
-        checked(
-            kernel32.SetInformationJobObject(
-                self._job, EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
-            )
-        )
+        checked(kernel32.SetInformationJobObject(self._job, EXTENDED_LIMITS, *buffer(limits)))
         handle = wintypes.HANDLE(checked(kernel32.OpenProcess(PROCESS_ACCESS, False, process.pid)))
         try:
             checked(kernel32.AssignProcessToJobObject(self._job, handle))
@@ -127,11 +127,5 @@ class JobObject:
 
     def _active(self) -> int:
         counts = Accounting()
-        kernel32.QueryInformationJobObject(
-            self._job,
-            BASIC_ACCOUNTING_INFORMATION,
-            ctypes.byref(counts),
-            ctypes.sizeof(counts),
-            None,
-        )
+        kernel32.QueryInformationJobObject(self._job, BASIC_ACCOUNTING, *buffer(counts), None)
         return int(counts.ActiveProcesses)
