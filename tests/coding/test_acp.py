@@ -20,6 +20,8 @@ from trio_agents import (
 from trio_agents.coding import Acp
 from trio_agents.middleware import Audit, Prices
 
+pytestmark = pytest.mark.usefixtures("no_keeper")
+
 # Our requests are numbered from 1.
 
 HELLO = {"id": 1, "result": {"protocolVersion": 1, "agentCapabilities": {"loadSession": True}}}
@@ -222,6 +224,18 @@ async def test_what_was_done_without_permission_stops_the_run(peer, access, step
     with pytest.raises(CommandError, match=r"without asking.*access='all'"):
         await peer(*steps, access=access)("Go")
     assert await peer(*steps, access="all")("Go") == "OK"
+
+
+@pytest.mark.parametrize("access", ["read", "ask"])
+async def test_the_call_that_stops_the_run_is_reported_though_it_came_in_one_message(peer, access):
+    done = update("tool_call", toolCallId="c", kind="execute", status="completed", title="rm a")
+    started = []
+    with pytest.raises(CommandError, match="without asking"):
+        async with peer(*PROMPTED, done, end(), access=access).session("Go") as session:
+            async for event in session:
+                if isinstance(event, ToolStarted):
+                    started.append((event.name, event.arguments))
+    assert started == [("execute", {"title": "rm a"})]
 
 
 @pytest.mark.parametrize(("answer", "status"), [(True, "completed"), (False, "failed")])

@@ -161,3 +161,9 @@ async def test_cancelling_while_the_approver_thinks_says_no(make, tmp_path, cls,
     with trio.CancelScope() as scope:
         await make(cls, *steps).run("Go", approver=approver)
     assert word in json.dumps(heard(tmp_path)[-1])
+
+
+async def test_codexs_settings_may_have_any_shape(make):
+    steps = [{"id": 2, "result": {"layers": 1}} if s == OPENED[4] else s for s in OPENED]
+    with pytest.raises(ProviderError, match="No thread"):
+        await make(Codex, *steps, {"id": 3, "error": {"message": "No thread"}})("Go")

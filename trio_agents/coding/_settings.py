@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from trio_agents._secrets import is_secret, secrets_in
 from trio_agents._values.errors import CompositionError
+from trio_agents.processes._launch import StrPath as StrPath
 from trio_agents.processes._sandbox import Sandbox, inherited_environment
-
-StrPath = str | os.PathLike[str]
 
 _NO_QUESTIONS = {
     "GIT_TERMINAL_PROMPT": "0",

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import ClassVar
 
-from trio_agents._values.errors import CompositionError, ContinuationError, ProviderError
+from trio_agents._values.errors import CompositionError, ProviderError
+from trio_agents.coding._clis.acp import LOOKS, UpdateReader, paths_of, way_to_resume
 from trio_agents.coding._clis.arguments import Arguments, CliOptions, option
 from trio_agents.coding._clis.dialect import JSON, Report
 from trio_agents.coding._clis.needs import program_of
-from trio_agents.coding._clis.updates import LOOKS, UpdateReader, paths_of, way_to_resume
 
 _NEVER_ASK = ("pi", "pi-acp")
 
@@ -104,10 +104,7 @@ class AcpxDialect(UpdateReader):
     def _check_session(self, session: object) -> None:
         """When its agent has lost a session, acpx goes on in an empty one without a word."""
         if self.earlier and session != self.earlier.get("agent_session"):
-            raise ContinuationError(
-                "The agent behind acpx could not load this session. Pass continuation.portable() "
-                "to start a new one from the messages."
-            )
+            raise self._lost("its agent no longer has it")
 
     def _check(self, id: str, call: JSON) -> None:
         # acpx denies a command in more ways than one, so one that failed may never have run.

@@ -17,10 +17,9 @@ from trio_agents._values import checks
 from trio_agents._values.requests import Effort
 from trio_agents.coding._clis.acp import AcpDialect
 from trio_agents.coding._clis.acpx import AcpxDialect
-from trio_agents.coding._clis.app_server import AppServerDialect
 from trio_agents.coding._clis.arguments import Access, CliOptions
 from trio_agents.coding._clis.claude import ClaudeDialect
-from trio_agents.coding._clis.codex import CodexDialect
+from trio_agents.coding._clis.codex import AppServerDialect, CodexDialect
 from trio_agents.coding._clis.dialect import Dialect
 from trio_agents.coding._clis.needs import program_of
 from trio_agents.coding._clis.pi import PiDialect
@@ -83,26 +82,22 @@ class _CodingAgent(Agent[In, Out]):
         **options: Unpack[CodingOptions[In, Out]],
     ) -> None:
         given: dict[str, Any] = {name: _DEFAULTS[name] for name in CodingOptions.__annotations__}
-        for unknown in options.keys() - given.keys():
-            raise TypeError(
-                f"{type(self).__name__}() got an unexpected keyword argument {unknown!r}"
-            )
+        for stray in options.keys() - given.keys():
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {stray!r}")
         given.update(options)
         # What is not taken out of it here is for `Agent`.
         grace, max_line, sandbox, env = map(given.pop, ("grace", "max_line", "sandbox", "env"))
+        model, effort = word("model=", given.pop("model")), given.pop("effort")
         checks.seconds("grace=", grace)
         checks.whole_number("max_line=", max_line, least=2)
-        if not isinstance(project_settings, bool):
-            raise CompositionError(f"project_settings= is True or False; got {project_settings!r}.")
+        checks.instance("project_settings=", project_settings, bool, "True or False")
         check_sandbox(sandbox)
         if sandbox is not None and not sandbox.network:
             raise CompositionError(
                 "A coding agent must reach its model, so its sandbox needs network=True."
             )
-        model, extra = word("model=", given.pop("model")), arguments(extra_args)
-        chosen = CliOptions(
-            model, access, project_settings, extra, self._agent, given.pop("effort")
-        )
+        extra = arguments(extra_args)
+        chosen = CliOptions(model, access, project_settings, extra, self._agent, effort)
         self._dialect.check(chosen)
         program = self._dialect.executable if executable is None else executable
         path = absolute("executable=", program)

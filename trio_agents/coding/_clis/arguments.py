@@ -1,4 +1,4 @@
-"""What goes into a CLI's command line."""
+"""What goes into a CLI's command line, and onto its input."""
 
 from __future__ import annotations
 
@@ -56,3 +56,7 @@ def option(flag: str, value: str | Scratch | None) -> Arguments:
 
 def as_json(data: object) -> str:
     return jsontext.dumps(data).decode()
+
+
+def as_line(**message: object) -> str:
+    return as_json(message) + "\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import ClassVar
 
 import attrs
@@ -11,15 +10,16 @@ import attrs
 from trio_agents import Decision, IncompleteResponse, ProviderError, Refusal, ToolCall
 from trio_agents._values.requests import ReasoningDelta, TextDelta
 from trio_agents._values.usage import NO_USAGE, Usage
-from trio_agents.coding._clis.arguments import Arguments, Relay, Scratch, as_json, option
+from trio_agents.coding._clis.arguments import Arguments, Relay, Scratch, as_json, as_line, option
 from trio_agents.coding._clis.dialect import JSON, Dialect, Question, Report
-from trio_agents.coding._clis.fields import at, count, dollars, growth, text_of, tokens
+from trio_agents.coding._clis.fields import at, count, dollars, text_of, tokens
 from trio_agents.models._shared.schemas import plain
 
 # A mode alone would let the user's own "allow" rules through, so the tools are limited as well.
 _ONLY = ("--strict-mcp-config", "--tools")
 _READS = "Read,Grep,Glob"
-_ASKS = ["Edit", "Write", "NotebookEdit", "Bash", "WebFetch", "WebSearch"]
+_EDITS = ["Edit", "Write", "NotebookEdit"]
+_ASKS = [*_EDITS, "Bash", "WebFetch", "WebSearch"]
 # A rule to ask outranks the user's own rules to allow.
 _ALWAYS_ASK = {"permissions": {"ask": _ASKS}, "sandbox": {"autoAllowBashIfSandboxed": False}}
 _OURS = f"mcp__{Relay.name}"
@@ -33,12 +33,7 @@ class ClaudeDialect(Dialect):
     package = "@anthropic-ai/claude-code"
     levels: ClassVar = {
         "read": ("--permission-mode", "dontAsk", *_ONLY, _READS),
-        "edit": (
-            "--permission-mode",
-            "acceptEdits",
-            *_ONLY,
-            f"{_READS},Edit,Write,NotebookEdit",
-        ),
+        "edit": ("--permission-mode", "acceptEdits", *_ONLY, ",".join([_READS, *_EDITS])),
         "all": ("--permission-mode", "bypassPermissions"),
         "ask": (
             *("--permission-mode", "default", "--permission-prompt-tool", "stdio"),
@@ -81,22 +76,16 @@ class ClaudeDialect(Dialect):
         config = Scratch(as_json({"mcpServers": {relay.name: server | {"alwaysLoad": True}}}))
         return ["--mcp-config", config, "--allowedTools", _OURS]
 
-    def _first_line(self) -> JSON:
+    def stdin(self) -> str:
         # Without `client_composed` it would attach the file that any "@path" in the text names.
         message = {"role": "user", "content": self.prompt}
-        return {"type": "user", "message": message, "client_composed": True}
-
-    def stdin(self) -> str:
-        return as_json(self._first_line()) + "\n"
-
-    def begin(self) -> None:
-        self.outbox.append(self._first_line())
+        return as_line(type="user", message=message, client_composed=True)
 
     def cancel(self) -> bool:
         self.decide(None)
         if self.answer is None:  # at the end of its input alone, it would finish its turn
             stop = {"subtype": "interrupt"}
-            self.outbox.append({"type": "control_request", "request_id": "stop", "request": stop})
+            self.outbox.append(as_line(type="control_request", request_id="stop", request=stop))
         return False
 
     def _answer(self, question: Question, decision: Decision | None) -> None:
@@ -109,7 +98,7 @@ class ClaudeDialect(Dialect):
         self._respond(question.request_id, subtype="success", response=answer)
 
     def _respond(self, id: object, **response: object) -> None:
-        self.outbox.append({"type": "control_response", "response": {"request_id": id, **response}})
+        self.outbox.append(as_line(type="control_response", response={"request_id": id} | response))
 
     def _control(self, id: object, request: object) -> Iterator[Report]:
         match request:
@@ -200,18 +189,10 @@ class ClaudeDialect(Dialect):
                 spent = _api_tokens(counts)
             case _:
                 return
-        if spent.cost is None:
-            spent = attrs.evolve(spent, cost=self._growth_of(result.get("total_cost_usd")))
+        if spent.cost is None:  # it gives only that of the whole session
+            cost = self._cost_since(self.session, result.get("total_cost_usd"))
+            spent = attrs.evolve(spent, cost=cost)
         self.usage = self._settled = self._settled + spent
-
-    def _growth_of(self, session_cost: object) -> Decimal | None:
-        """Where it gives only the cost of the whole session, what that has grown by."""
-        total = dollars(session_cost)
-        if total is None or self.session is None:
-            return total
-        before = self.session.get("cost")
-        self.session = self.session | {"cost": session_cost}
-        return growth(total, before)
 
 
 def _model_usage(counts: object) -> Usage:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, ClassVar, TypeAlias, get_args
 
 import attrs
@@ -12,8 +13,8 @@ import attrs
 from trio_agents import CompositionError, Decision, ProviderError, ToolCall, Usage
 from trio_agents._format.events import ToolFinished, ToolStarted
 from trio_agents._values.requests import Delta, Effort, EventDelta
-from trio_agents.coding._clis.arguments import Arguments, CliOptions, Relay
-from trio_agents.coding._clis.fields import mapping
+from trio_agents.coding._clis.arguments import Arguments, CliOptions, Relay, as_line
+from trio_agents.coding._clis.fields import at, dollars, mapping
 from trio_agents.models._shared.schemas import in_words
 
 JSON: TypeAlias = dict[str, Any]
@@ -44,8 +45,8 @@ class Dialect(abc.ABC):
     """
 
     executable: ClassVar[str]
-    package: ClassVar[str]
-    """What to install from npm."""
+    package: ClassVar[str] = ""
+    """What to install from npm, if we know."""
     levels: ClassVar[Mapping[str, Sequence[str]]]
     """The arguments for each level of access that it can enforce."""
     efforts: ClassVar[Sequence[str]] = get_args(Effort)
@@ -68,8 +69,8 @@ class Dialect(abc.ABC):
     relay: Relay | None = None
     """And this, if there are tools of ours."""
 
-    outbox: list[JSON | None] = attrs.Factory(list)
-    """``None`` closes its input."""
+    outbox: list[str | None] = attrs.Factory(list)
+    """Lines, with their ends. ``None`` closes its input."""
     question: Question | None = None
     is_over: bool = False
     """Whether it has no more to say, though it may not have exited."""
@@ -123,9 +124,6 @@ class Dialect(abc.ABC):
                 f"{cls.executable} has no setting for effort={options.effort!r:.80}. {choices}."
             )
 
-    def advice_if_missing(self) -> str:
-        return f"`npm install -g {self.package}` installs it, and executable= takes its path."
-
     def preparation(self) -> Arguments | None:
         """The arguments of a command that must succeed first."""
         return None
@@ -148,7 +146,7 @@ class Dialect(abc.ABC):
 
     def begin(self) -> None:
         """Put the first message of a talk in the `outbox`."""
-        raise NotImplementedError
+        self.outbox.append(self.stdin())
 
     def cancel(self) -> bool:
         """Ask it to stop. Say whether it will answer that."""
@@ -189,6 +187,14 @@ class Dialect(abc.ABC):
     def _resumable_as(self, id: str) -> JSON:
         """A `session` with this id. If it is the earlier one, it keeps what was noted of that."""
         return (self.earlier if id == self.earlier.get("id") else {}) | {"id": id}
+
+    def _cost_since(self, noted: JSON | None, total: object) -> Decimal | None:
+        """What the cost of the whole session has grown by since ``noted``. `session` notes it."""
+        cost, paid = dollars(total), dollars(at(noted, "cost")) or 0
+        if cost is None:
+            return None
+        self.session = self.session and self.session | {"cost": total}
+        return cost - paid if cost >= paid else cost  # the CLI may have started to count again
 
     def _started(self, id: str, name: str, arguments: object) -> Iterator[Report]:
         if id not in self._calls:
@@ -238,7 +244,7 @@ class Client(Dialect):
         self._send(id=self._number, method=method, params=params)
 
     def _send(self, **message: object) -> None:
-        self.outbox.append({"jsonrpc": "2.0", **message})
+        self.outbox.append(as_line(jsonrpc="2.0", **message))
 
     def _read_other(self, event: JSON) -> None:
         """Take an answer to our request, or a message that the subclass does not know."""

@@ -37,12 +37,6 @@ def dollars(value: object) -> Decimal | None:
     return None
 
 
-def growth(total: Decimal, before: object) -> Decimal:
-    """What a session's cost has grown by. If it has fallen, the CLI has started to count again."""
-    paid = dollars(before) or 0
-    return total - paid if total >= paid else total
-
-
 def tokens(
     data: object, fresh: str, output: str, cached: str, written: str, reasoning: str = ""
 ) -> Usage:

@@ -11,7 +11,6 @@ users could read. The port closes with the launch, and the calls that are under 
 
 from __future__ import annotations
 
-import base64
 import hmac
 import secrets
 import sys
@@ -30,6 +29,7 @@ from trio_agents._values.requests import ToolSpec
 from trio_agents.coding._clis.arguments import Relay
 from trio_agents.coding._clis.dialect import JSON, NO_SUCH_METHOD
 from trio_agents.coding._clis.fields import at, mapping
+from trio_agents.models._shared.attachments import encoded
 from trio_agents.models._shared.names import wire_name
 from trio_agents.models._shared.schemas import plain
 from trio_agents.processes._buffers import LineSplitter
@@ -63,8 +63,8 @@ class ToolServer:
     specs: Sequence[ToolSpec]
     max_line: int
     calls: LiveCalls
-    was_listed: bool = False
-    was_called: bool = False
+    was_asked: bool = False
+    """Whether the CLI has listed the tools, or called one."""
     _secret: str = attrs.Factory(secrets.token_hex)
 
     @asynccontextmanager
@@ -139,7 +139,7 @@ class _Caller:
             case {"id": id, "method": "ping"}:
                 await self._send(id=id, result={})
             case {"id": id, "method": "tools/list"}:
-                self._server.was_listed = True
+                self._server.was_asked = True
                 await self._send(id=id, result={"tools": [*map(_listed, self._server.specs)]})
             case {"id": id, "method": "tools/call", "params": dict(params)}:
                 await self._room.acquire()
@@ -158,7 +158,7 @@ class _Caller:
         call = ToolCall(names.get(name, name), mapping(arguments), new_call_id())
         if not isinstance(arguments, dict):
             call = attrs.evolve(call, malformed="its arguments are not an object.")
-        self._server.was_called = True
+        self._server.was_asked = True
         async with open_nursery() as nursery:
             if (token := at(params, "_meta", "progressToken")) is not None:
                 nursery.start_soon(self._keep_alive, token)
@@ -197,7 +197,7 @@ def _block(part: Text | File) -> JSON:
     assert isinstance(part, File)
     if part.data is None:
         return {"type": "text", "text": f"A file of type {part.media_type}: {part.url}"}
-    data = base64.b64encode(part.data).decode()
+    data = encoded(part)
     if part.media_type.startswith("image/"):
         return {"type": "image", "mimeType": part.media_type, "data": data}
     resource = {"uri": "attachment:///file", "mimeType": part.media_type, "blob": data}

@@ -27,20 +27,10 @@ import trio
 from trio_agents import CommandError, Context
 from trio_agents._format.values import digest
 from trio_agents.coding._settings import StrPath, absolute
-from trio_agents.coding._worktrees.checkouts import locked
-from trio_agents.coding._worktrees.git import (
-    MAX_OUTPUT,
-    PATIENCE,
-    Git,
-    disk_errors,
-    failure,
-    is_attributes,
-    is_own_file,
-    remove_empty_parents,
-)
-from trio_agents.processes import CommandResult
+from trio_agents.coding._worktrees.git import PATIENCE, Git, disk_errors, is_attributes, is_own_file
 
 _DIFF = ("diff-tree", "-r", "-p", "--binary", "--full-index")
+_LARGEST_TEXT = 256 << 20  # whose line ends are kept, which takes reading it whole
 _SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)  # a line of a file starts with its sign
 _LINE = re.compile(rb"(.*?)(\r?\n)")
 _RENAME = re.compile(r"^rename from (.*)\nrename to (.*)$", re.MULTILINE)
@@ -67,15 +57,17 @@ class Patch:
         """
         git = await Git.around(absolute("apply(repo)", repo))
         ctx = Context.current()
-        async with locked(git):
+        async with git.locked():
             if ctx is None:
                 return await apply_in(git, self)
             name = f"patch {digest([str(git.folder), self.text])}"
             name += f" {ctx.count(name)}"
             # The note alone is not enough: a replay may have made the folder anew.
-            if not ctx.noted(name) or (await _try(git, self, "-R")).returncode:
-                await apply_in(git, self)
-                ctx.note(name, True)
+            if ctx.noted(name):
+                with suppress(CommandError):
+                    return await git.apply(self.text, "--check", "-R")
+            await apply_in(git, self)
+            ctx.note(name, True)
 
 
 async def apply_in(git: Git, patch: Patch) -> None:
@@ -83,17 +75,15 @@ async def apply_in(git: Git, patch: Patch) -> None:
         return
     headline = f"The patch does not apply in {git.folder}, so nothing was changed"
     left_out = await git.left_out(patch.files)
-    if not left_out and (checked := await _try(git, patch)).returncode:
-        raise failure(headline, checked)
+    if not left_out:
+        await git.apply(patch.text, "--check", headline=headline)
     with trio.CancelScope(shield=True):
         with disk_errors(headline):
-            backup = await trio.to_thread.run_sync(_Backup, git.folder, patch)
+            backup = await trio.to_thread.run_sync(_Backup, git, patch)
         try:
             with trio.move_on_after(PATIENCE) as patience, disk_errors(headline):
                 await git.bring_in(left_out)
-                applied = await git.run("apply", stdin=_bytes(patch), check=False)
-                if applied.returncode:
-                    raise failure(headline, applied)
+                await git.apply(patch.text, headline=headline)
                 for name in await _perhaps_unfiltered(git, patch):
                     patience.relative_deadline = PATIENCE
                     await _filter(git, name, patch)
@@ -107,14 +97,6 @@ async def apply_in(git: Git, patch: Patch) -> None:
             await trio.to_thread.run_sync(backup.put_back)
             raise
         await trio.to_thread.run_sync(backup.keep_permissions)
-
-
-async def _try(git: Git, patch: Patch, *options: str) -> CommandResult:
-    return await git.run("apply", "--check", *options, stdin=_bytes(patch), check=False)
-
-
-def _bytes(patch: Patch) -> bytes:
-    return patch.text.encode(errors="surrogateescape")
 
 
 async def _perhaps_unfiltered(git: Git, patch: Patch) -> list[str]:
@@ -154,7 +136,7 @@ async def _keep_line_ends(git: Git, name: str, copy: Path) -> None:
 
 def _with_line_ends_of(old: Path, new: Path) -> bytes | None:
     """Each line ends as it did, or else as most did. ``None`` if that changes nothing."""
-    if max(old.stat().st_size, new.stat().st_size) > MAX_OUTPUT:
+    if max(old.stat().st_size, new.stat().st_size) > _LARGEST_TEXT:
         return None
     before = old.read_bytes()
     after = new.read_bytes()
@@ -178,12 +160,12 @@ def _unquoted(name: str) -> str:
 class _Backup:
     """The files of a patch as they were. `put_back` or `keep_permissions` ends it."""
 
-    def __init__(self, top: Path, patch: Patch) -> None:
-        names = patch.files
+    def __init__(self, git: Git, patch: Patch) -> None:
+        names, top = patch.files, git.folder
         for name in names:
             if os.path.isabs(name) or ".." in Path(name).parts:
                 raise CommandError(f"The patch names {name!r}, which is outside {top}.")
-        self._top = top
+        self._git = git
         self._old = {name for name in names if is_own_file(top / name)}
         self._new = set(names) - self._old
         renames = {_unquoted(new): _unquoted(old) for old, new in _RENAME.findall(patch.text)}
@@ -206,12 +188,10 @@ class _Backup:
     def put_back(self) -> None:
         """If this fails too, the spare folder stays."""
         with disk_errors(f"The patch failed halfway. Copy your files back from {self._copies}"):
-            for file in filter(is_own_file, (self._top / name for name in self._new)):
-                file.unlink()
             for name in self._new:
-                remove_empty_parents(self._top / name, self._top)
+                self._git.remove(name)
             for name in self._old:
-                file = self._top / name
+                file = self._git.folder / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     os.replace(self._copies / name, file)
@@ -225,7 +205,7 @@ class _Backup:
     def rewritten(self) -> Iterator[tuple[str, Path]]:
         """Each plain file that was one before too, perhaps under another name, with its copy."""
         for name, origin in self._origins.items():
-            file = self._top / name
+            file = self._git.folder / name
             copy = self._copies / origin
             is_link = file.is_symlink() or copy.is_symlink()
             if origin in self._old and is_own_file(file) and not is_link:
@@ -234,7 +214,7 @@ class _Backup:
     def keep_permissions(self) -> None:
         """Git writes each file anew, so one that was private would be open to everyone."""
         for name, copy in self.rewritten():
-            file = self._top / name
+            file = self._git.folder / name
             with suppress(OSError):  # not every file system has permissions
                 before = copy.stat().st_mode
                 now = file.stat().st_mode
@@ -256,9 +236,8 @@ async def patch_between(git: Git, old: str, new: str) -> Patch:
         if _headings(binary) != _headings(sections):  # line ends count in a binary's likeness
             sections = await _sections(git, "--no-renames", old, new)
             binary = await _binary_sections(git, "--no-renames", old, new)
-        for at, section in enumerate(binary):
-            if not _is_text(sections[at]):
-                sections[at] = section
+        pairs = zip(sections, binary, strict=True)
+        sections = [text if _is_text(text) else encoded for text, encoded in pairs]
     return Patch(files, b"".join(sections).decode(errors="surrogateescape"))
 
 

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeAlias
 
 import attrs
 
+from trio_agents._locks import hold
 from trio_agents._values.errors import CommandError
 from trio_agents.coding._settings import unattended, without_repository
 from trio_agents.processes import CommandResult, run_command
@@ -130,7 +132,7 @@ class Git:
                 "Delete the largest files, or have git ignore them."
             )
         if check and done.returncode:
-            raise failure(f"`git {arguments[0]}` failed in {self.folder}", done)
+            raise _failure(f"`git {arguments[0]}` failed in {self.folder}", done)
         return done
 
     async def say(self, *arguments: str, stdin: Stdin = b"") -> str:
@@ -139,6 +141,12 @@ class Git:
     async def entries(self, command: str, *arguments: str, stdin: Stdin = b"") -> list[str]:
         """What a command lists under ``-z``, where no name is quoted."""
         return (await self.say(command, "-z", *arguments, stdin=stdin)).split("\0")[:-1]
+
+    async def apply(self, patch: str, *options: str, headline: str = "") -> None:
+        text = patch.encode(errors="surrogateescape")
+        done = await self.run("apply", *options, stdin=text, check=False)
+        if done.returncode:
+            raise _failure(headline, done)
 
     async def find(self, revision: str) -> str | None:
         """The id of an object, if the repository has it."""
@@ -151,6 +159,22 @@ class Git:
         walk = ("rev-list", "--objects", "--missing=allow-promisor", "--no-walk", "--quiet")
         done = await self.run(*walk, "--stdin", stdin="\n".join(ids).encode() + b"\n", check=False)
         return done.returncode == 0
+
+    @asynccontextmanager
+    async def locked(self, if_it_has: Path | None = None) -> AsyncIterator[None]:
+        """Hold the repository's lock. See `block`.
+
+        :param if_it_has: Only if this worktree is among the repository's files, where one that is
+            half made or half gone looks like uncommitted work.
+        """
+        is_needed = if_it_has is None or if_it_has.is_relative_to(self.folder)
+        with ExitStack() as locks:
+            if is_needed and not await lock(self.common, locks, PATIENCE):
+                raise CommandError(
+                    f"Another process has had {self.folder} locked for {PATIENCE} seconds. "
+                    "See whether it is stuck."
+                )
+            yield
 
     @contextmanager
     def temporary_index(self, is_copy: bool = False) -> Iterator[Self]:
@@ -199,8 +223,11 @@ class Git:
             omitted = tuple(path for path in nested if os.listdir(self.folder / path))
         return CapturedTree(tree, omitted, tuple(index))
 
-    async def is_unchanged_submodule(self, path: str, tree: str) -> bool:
-        """Whether the folder ``path`` has exactly the commit that ``tree`` names for it."""
+    async def changed_repositories(self, now: CapturedTree, tree: str) -> list[str]:
+        """Those that ``now`` omits, but for submodules that are just as ``tree`` names them."""
+        return [path for path in now.omitted if not await self._is_submodule_of(tree, path)]
+
+    async def _is_submodule_of(self, tree: str, path: str) -> bool:
         try:
             own = named_in(self.folder / path / ".git")
         except OSError:
@@ -213,10 +240,8 @@ class Git:
         if head is None or head != await self.find(f"{tree}:{path}"):
             return False
         now = await module.capture()
-        for inner in now.omitted:
-            if not await module.is_unchanged_submodule(inner, head):
-                return False
-        return now.tree == await module.find("HEAD^{tree}")
+        is_unchanged = now.tree == await module.find("HEAD^{tree}")
+        return is_unchanged and not await module.changed_repositories(now, head)
 
     async def left_out(self, paths: Iterable[str]) -> list[str]:
         """Those of ``paths`` that are missing only because the checkout is not whole."""
@@ -247,7 +272,7 @@ class Git:
             # With 1 it has added everything, and remarks that an excluded path is ignored too.
             if done.returncode in (0, 1):
                 return
-        raise failure(f"`git add` failed in {self.folder}", done)
+        raise _failure(f"`git add` failed in {self.folder}", done)
 
     def _read_listing(self, listing: list[str]) -> tuple[list[str], list[str], list[str]]:
         """The index, the nested repositories, and the files that git is not to look at."""
@@ -269,6 +294,15 @@ class Git:
                 trusted.append(path)
         return index, nested, trusted
 
+    def remove(self, path: str) -> None:
+        """Delete a file, if it is there, and then each folder above it that is empty."""
+        file = self.folder / path
+        if is_own_file(file):
+            file.unlink()
+        for parent in Path(path).parents[:-1]:
+            with suppress(OSError):
+                (self.folder / parent).rmdir()
+
     async def changes(self, old: str, new: str) -> dict[str, str]:
         """Each path that differs between two trees, with its new mode, which is 0 if it is gone."""
         if old == new:
@@ -286,11 +320,9 @@ class Git:
             changes = {path: changes[path] for path in only if path in changes}
         written = [path for path, mode in changes.items() if int(mode)]
         for path in changes.keys() - written:
-            file = self.folder / path
-            if is_own_file(file):
-                with disk_errors(f"{file} cannot be removed"):
-                    file.unlink()
-                remove_empty_parents(file, self.folder)
+            if is_own_file(self.folder / path):
+                with disk_errors(f"{self.folder / path} cannot be removed"):
+                    self.remove(path)
         if written:
             with self.temporary_index() as scratch:
                 # Not `read-tree`, for which a partial clone would download every file.
@@ -301,7 +333,17 @@ class Git:
                     await scratch.run("checkout-index", "--force", "-z", "--stdin", stdin=paths)
 
 
-def failure(headline: str, done: CommandResult) -> CommandError:
+async def lock(directory: Path, locks: ExitStack, patience: float = 0) -> bool:
+    """Hold its lock until ``locks`` is closed. Say whether it could be had."""
+    if sys.platform == "win32":
+        raise CommandError("Worktrees and patches need file locks that Windows lacks. Use WSL.")
+    try:
+        return await hold(directory, locks, patience)
+    except OSError as error:
+        raise CommandError(f"{directory} cannot be locked: {error}. Use a local disk.") from error
+
+
+def _failure(headline: str, done: CommandResult) -> CommandError:
     said = done.stderr[-2000:].decode(errors="replace").strip()
     return CommandError(f"{headline}:\n{said}", returncode=done.returncode, stderr=done.stderr)
 
@@ -322,16 +364,6 @@ def is_own_file(path: Path) -> bool:
 
 def is_attributes(path: str) -> bool:
     return os.path.basename(path) == ".gitattributes"
-
-
-def remove_empty_parents(path: Path, top: Path) -> None:
-    for parent in path.relative_to(top).parents[:-1]:
-        try:
-            (top / parent).rmdir()
-        except FileNotFoundError:
-            continue
-        except OSError:
-            return
 
 
 def has_mark(entry: Path) -> bool:

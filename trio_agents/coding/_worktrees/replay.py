@@ -14,7 +14,7 @@ How it works
 `EditLog` is a middleware around every call in the worktree's block. It reads the worktree's state
 (see `GitState`) when plain code makes a call, and when a call ends. What changed between two
 readings is a *step*. The journal gets the steps, and where among them each call began and ended.
-A reading that finds no change starts no process (see `Watch`).
+A reading that finds no change starts no process (see `state`).
 
 A replay goes through the list again. When a finished call is skipped, the steps up to its end are
 redone, so plain code finds the folder as it did the first time. Before anything new happens, all
@@ -107,12 +107,12 @@ class Edits:
         try:
             return _CONVERTER.structure(_from_trees(data) if "states" in data else data, cls)
         except (cattrs.BaseValidationError, LookupError, TypeError) as error:
-            await _give_up(
+            await give_up(
                 f"What this snapshot has of a worktree is damaged ({error}). Start a new run."
             )
 
 
-async def _give_up(reason: str) -> NoReturn:
+async def give_up(reason: str) -> NoReturn:
     """End the whole run, since a ``retry`` or a ``catch`` would go on without the edits."""
     ctx = Context.current()
     assert ctx is not None
@@ -149,13 +149,6 @@ async def rescue(run_id: str | None, earlier: Edits | None, left: Git) -> bool:
     return False
 
 
-@attrs.frozen
-class _OpenCall:
-    path: tuple[str, ...]
-    key: str
-    is_function: bool
-
-
 class EditLog(Middleware):
     """Keeps one worktree's edits in the journal."""
 
@@ -167,7 +160,7 @@ class EditLog(Middleware):
         # Whose records get the notes, and under what name: the stage that the block is in, and the
         # runs that start inside it.
         self._holders: dict[Context, str] = {}
-        self._calls: list[_OpenCall] = []
+        self._calls: list[tuple[Context, bool]] = []  # each open one, and whether it is a function
         self._at = 0  # how many of the steps the folder has had
         self._lock = trio.Lock()
 
@@ -259,7 +252,6 @@ class EditLog(Middleware):
     @asynccontextmanager
     async def _around(self, ctx: Context, is_function: bool) -> AsyncIterator[None]:
         key = ctx.idempotency_key
-        call = _OpenCall(ctx.path, key, is_function)
         async with self._alone():
             if not self._calls or self._author() is not None:
                 await self._read(self._author())
@@ -270,7 +262,7 @@ class EditLog(Middleware):
             await self._catch_up(self._start_of(ctx, is_function))
             self._edits.starts.setdefault(key, self._at)
             self._note()
-            self._calls.append(call)
+            self._calls.append((ctx, is_function))
         try:
             if is_function and not ctx.is_replay:
                 await self._check_commits()
@@ -282,7 +274,7 @@ class EditLog(Middleware):
             self._edits.starts.pop(key, None)
             await self._save(key)
         finally:
-            self._calls.remove(call)
+            self._calls.remove((ctx, is_function))
 
     def _start_of(self, ctx: Context, is_function: bool) -> int:
         """How many steps the folder must have had when this call begins."""
@@ -290,7 +282,7 @@ class EditLog(Middleware):
         end = len(edits.steps)
         if isinstance(ctx.stage, Agent) and not is_function:  # a tool has its agent's stage
             # It goes on from where it stood, which may be in a tool that will run again.
-            begun = {ctx.idempotency_key, *(call.key for call in self._calls)}
+            begun = {ctx.idempotency_key, *(call.idempotency_key for call, _ in self._calls)}
             unfinished = [key for key in edits.starts if edits.marks.get(key, end) == end]
             return min((edits.starts[key] for key in unfinished if key not in begun), default=end)
         # Older snapshots have no starts. What is about to replay calls of its own must wait.
@@ -301,10 +293,11 @@ class EditLog(Middleware):
         if not self._calls:
             # Around a run, nothing says that a later block will do the same again.
             return _BLOCK if self._is_in_stage else None
-        for outer, inner in itertools.pairwise(call.path for call in self._calls):
+        for outer, inner in itertools.pairwise(call.path for call, _ in self._calls):
             if inner[:-1][: len(outer)] != outer:
                 return None
-        return self._calls[-1].key if self._calls[-1].is_function else None
+        innermost, is_function = self._calls[-1]
+        return innermost.idempotency_key if is_function else None
 
     # Steps
 
@@ -358,7 +351,7 @@ class EditLog(Middleware):
                 await self._redo(steps)
                 self._edits.last = await self._folder.read()
         except CommandError as error:
-            await _give_up(
+            await give_up(
                 f"The edits that this run had made in its worktree cannot be put back. {error}"
                 "\nResume it in the repository as it was, or start a new run. What may come "
                 "out differently each time, such as a `git pull`, belongs in a stage."
@@ -374,7 +367,7 @@ class EditLog(Middleware):
         if self._edits.trees and self.is_open:
             head = await self._folder.git.find("HEAD") or ""
             if commit := await self._folder.lost_commit(head, self._edits.trees):
-                await _give_up(
+                await give_up(
                     f"This run seems to have made the commit {commit:.12} in its worktree, and its "
                     "snapshot is from a release that kept only files. Start a new run, which can "
                     "take that commit as its base=."
