@@ -13,7 +13,7 @@ from tests.support.server import KEY
 from trio_agents._agent.search import _search_in
 from trio_agents._http.secrets import RequestLog
 from trio_agents._paths import inside
-from trio_agents.coding._clis.updates import _is_inside
+from trio_agents.coding._clis.acp import _is_inside
 from trio_agents.middleware._results import _matches
 from trio_agents.models import ToolSpec
 

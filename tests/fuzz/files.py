@@ -11,7 +11,7 @@ import trio
 from tests.fuzz.oracle import as_lines, as_text, run
 from trio_agents import Agent, AgentError, CompositionError, ProviderError, ToolCall, ToolError
 from trio_agents._agent.live_calls import LiveCalls, decide, witnessed
-from trio_agents.coding._clis.app_server import _refuse_rules_that_allow
+from trio_agents.coding._clis.codex import _refuse_rules_that_allow
 from trio_agents.coding._clis.needs import needs_of
 from trio_agents.coding._workspace.text import FileText
 from trio_agents.coding._worktrees.changes import _unquoted, _with_line_ends_of
