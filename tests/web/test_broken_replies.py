@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from tests.simulation.pages import AgUiPage, AiSdkPage
-from tests.support.helpers import sign
+from tests.support.helpers import agent, sign
 from tests.web.browser import Browser
-from trio_agents import Agent, Context, IncompleteResponse, RunPaused, ToolCall, stage
+from trio_agents import Agent, Context, IncompleteResponse, RunPaused, ToolCall, first_of, stage
 from trio_agents.middleware import Blocked, Guard
 from trio_agents.models import CallDelta
 from trio_agents.store import Store, _database
@@ -46,6 +46,58 @@ async def test_a_page_that_decides_is_not_sent_again_the_end_of_a_cut_call(page)
     browser = await post(chat, page, page.decide(dict.fromkeys(page.asked, True)))
     assert page.outcome == "completed"
     assert b"TOOL_CALL_END" not in browser.body and b"tool-input-available" not in browser.body
+
+
+@pytest.mark.parametrize("cut_by", ["an error", "a timeout", "a race", "its caller's timeout"])
+async def test_a_call_that_was_cut_is_not_shown_as_waiting_at_a_pause(page, autojump_clock, cut_by):
+    async def slow():
+        await trio.sleep(5)
+        raise OSError
+
+    async def quick(text: str) -> str:
+        await trio.sleep(1)
+        return text
+
+    first = agent("first", ToolCall("slow"), tools=[slow])
+    caller = agent("caller", ToolCall("first", {"input": "Go"}), tools=[first.as_tool()])
+    flow = {
+        "an error": first,
+        "a timeout": first.timeout(1),
+        "a race": first_of(first, stage(quick)),
+        "its caller's timeout": caller.timeout(1),
+    }[cut_by].catch(Exception, lambda *_: "Go on")
+    flow >>= agent("desk", ToolCall("sign"), tools=[sign])
+    store = Store(":memory:")
+    store._database.clock, store._database.uses_threads = trio.current_time, False
+    chat = Chat(flow, store, protocol=page.protocol, inner=True)
+    body = (await post(chat, page, page.say("m", "Sign"))).body
+    assert (len(page.asked), b"paused" in body) == (1, False)
+    assert body.count(b"did not finish") == 1 + (cut_by == "its caller's timeout")
+
+
+async def test_a_call_that_a_new_message_has_abandoned_does_not_wait_in_its_reply(page):
+    inner = agent("inner", ToolCall("sign"), repeat=True, tools=[sign])
+    calls = ToolCall("inner", {"input": "Go"}), ToolCall("sign")
+    model = ScriptedModel(lambda r: calls[r.continuation.messages[-1].text == "More"], repeat=True)
+    desk = Agent("desk", model=model, tools=[inner.as_tool(), sign])
+    chat = Chat(desk, Store(":memory:"), protocol=page.protocol)
+    await post(chat, page, page.say("m", "Sign"))
+    await chat.thread("ada", "thread").approve(*page.asked)
+    body = (await post(chat, page, page.say("n", "More"))).body
+    assert (b"paused" in body, body.count(b"did not finish")) == (False, 1)
+
+
+async def test_a_question_of_a_racer_that_has_lost_is_not_asked_again(page):
+    racers = [agent(name, ToolCall("sign"), "Done", tools=[sign]) for name in "ab"]
+    flow = first_of(*racers) >> agent("desk", ToolCall("sign"), tools=[sign])
+    chat = Chat(flow, Store(":memory:"), protocol=page.protocol, approvals=True)
+    await post(chat, page, page.say("m", "Sign"))
+    winner, _ = page.asked
+    await chat.thread("ada", "thread").approve(winner)
+    with pytest.raises(RunPaused):
+        await chat.thread("ada", "thread").run()
+    history = str(await chat.history("ada", "thread"))
+    assert history.count("approval-requested") + history.count("'isPending': True") == 1
 
 
 async def test_a_page_that_is_ahead_of_the_store_is_told_to_resume(page, autojump_clock):

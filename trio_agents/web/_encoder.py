@@ -9,7 +9,8 @@ What is open or closed follows the events themselves. What is *said* comes only 
 returned for each, so that a view can hide anything without breaking the stream.
 
 A text stays open after its request, until it is known whether it stands or is *cut*: it was left
-unfinished, or turned down, or its stage failed.
+unfinished, or turned down, or its stage failed. A call with no result is given up when a stage
+around it completes or fails. A pause only cancels stages, so the calls that are left then wait.
 
 A call's id. Models repeat their ids, and a page would merge such calls. Ours is a digest of the
 reply's seed, the agent's path and the model's id, with a number if the reply already has that one.
@@ -55,7 +56,7 @@ class Encoder:
         self._calls = {id.partition("-")[0]: call for id, call in self.outline.calls.items()}
         """Those with no result yet, by their digest."""
         self._calls_at: defaultdict[Path, list[str]] = defaultdict(list)
-        self._repeats: defaultdict[str, int] = defaultdict(int)
+        self._stages: set[Path] = set()
         self._inherited: defaultdict[str, list[str]] = defaultdict(list)
         """The digests of the calls that were open already, by their first half."""
         for key in self._calls:
@@ -99,22 +100,25 @@ class Encoder:
                 yield from self._start_call(event, shown)
             case events.ToolFinished():
                 yield from self._finish_call(event, said)
-            case events.StageStarted() if shown is not None:
-                yield "stage_started", "/".join(path)
+            case events.StageStarted():
+                self._stages.add(path)
+                yield from self._give_up_at(())  # those of a run that a new message has replaced
+                if shown is not None:
+                    yield "stage_started", "/".join(path)
             case events.StageFinished():
                 is_cut = {"completed": False, "failed": True}.get(event.outcome)
                 yield from self._close_span(path, is_cut)
-                for key in self._calls_at[path] if is_cut else ():
-                    if key in self._calls and self._calls[key].arguments is None:
-                        yield from self._give_up(key)
+                if event.outcome == "cancelled":  # maybe by a pause: the stage above will tell
+                    above = path[:-1] if path[:-1] in self._stages else path[:-2]  # past a call
+                    self._calls_at[above] += self._calls_at.pop(path, ())
+                yield from self._give_up_at(path)
                 yield "stage_finished", "/".join(path)
             case events.OutputRejected():
                 yield from self._close_span(path, True)
             case events.RequestStarted():
                 # An agent that asks again has given up whatever it had left open.
                 yield from self._close_span(path, None)
-                for key in self._calls_at.pop(path, ()):
-                    yield from self._give_up(key)
+                yield from self._give_up_at(path)
             case events.RequestFinished():
                 if path in self._spans:
                     self._whole.add(self._spans[path].id)
@@ -163,10 +167,7 @@ class Encoder:
     def _open_call(self, key: str, agent: str, path: Path, name: object) -> Steps:
         if key in self._calls:
             return
-        id = key
-        while id in self.outline.every:
-            self._repeats[key] += 1
-            id = f"{key}-{self._repeats[key]}"
+        id = f"{key}-{len(self.outline.every)}" if key in self.outline.every else key
         yield from self._close_span(path, False)
         yield "call_opened", id, str(name or "tool"), agent, "/".join(path)
         self._calls[key] = self.outline.calls[id]
@@ -196,6 +197,7 @@ class Encoder:
         if shown is not None:
             yield from self._open_call(key, event.agent, event.path, shown.get("name"))
         if key in self._calls:
+            self._calls_at[event.path].append(key)  # an earlier holder may have opened it
             yield from self._end_arguments(self._calls[key], shown and shown.get("arguments"))
 
     def _end_arguments(self, call: PageCall, arguments: object) -> Steps:
@@ -222,6 +224,10 @@ class Encoder:
                 yield "call_decided", call.id, call.pending_id, None
             yield "call_failed", call.id, CALL_UNFINISHED
 
+    def _give_up_at(self, path: Path) -> Steps:
+        for key in self._calls_at.pop(path, ()):
+            yield from self._give_up(key)
+
     def _close_all(self, is_cut: bool | None) -> Steps:
         for path in list(self._spans):
             yield from self._close_span(path, is_cut)
@@ -244,6 +250,9 @@ class Encoder:
             yield from self._end_arguments(call, seen.get("arguments"))
             if call.pending_id != pending.id:
                 yield "call_asked", call.id, pending.id, is_the_pages(asked)
+        for key, call in list(self._calls.items()):
+            if call.pending_id is not None and call.pending_id not in by_id:
+                yield from self._give_up(key)  # as when its racer has lost since it asked
         # The others wait too, such as the call of an agent whose own call needs approval.
         for call in self.outline.calls.values():
             if call.pending_id is None:
