@@ -30,7 +30,7 @@ from trio_agents._values.continuation import INTERRUPTED, NOT_RUN
 from trio_agents.messages import UserMessage
 from trio_agents.middleware import Blocked
 from trio_agents.store import DatabaseFault, LeaseLost, Stopped
-from trio_agents.store._chat_run import Outdated
+from trio_agents.store._turns import Outdated
 
 _HARMLESS = {"cancel", "pause", "deploy", "message", "short outage", "copy", "late copy", "rival"}
 _DISASTERS = {"crash", "long outage"}

@@ -17,10 +17,10 @@ import sqlalchemy as sa
 import trio
 
 from trio_agents.store import Store
-from trio_agents.store._chat_run import Outdated
 from trio_agents.store._database import Setback
 from trio_agents.store._migration import migrate
 from trio_agents.store._tables import METADATA, VERSION
+from trio_agents.store._turns import Outdated
 
 # Each second costs some polls, so all the times are short.
 LEASE = 4

@@ -7,7 +7,7 @@ import pytest
 
 from tests.store.helpers import expire_leases
 from tests.support.helpers import agent
-from trio_agents import ToolCall
+from trio_agents import ToolCall, stage
 from trio_agents.store import Store
 from trio_agents.web import Chat
 
@@ -44,6 +44,34 @@ async def test_a_crashed_turn_outlasts_a_change_to_the_flow_that_lists_the_earli
     assert (await thread.transcript())[0].text == "First"
     assert (await thread.run("Second")).output == "Two"
     assert (await thread.transcript())[0].text == "First"
+
+
+def through_a_function(desk):
+    @stage(conversation=desk)
+    async def front(text):
+        return await desk(text)
+
+    return front
+
+
+@pytest.mark.parametrize("around", [lambda desk: desk.retry(2), through_a_function])
+@pytest.mark.parametrize("before", [[], ["Hi"]])
+async def test_a_crashed_turn_of_a_chat_outlasts_the_flow_that_began_it(kill, around, before):
+    old = around(agent("a", *before, ToolCall("crash"), "One", tools=[kill.crash]))
+    thread = Chat(old, Store(kill.live)).thread("ann", "t")
+    for text in [*before, "First"]:
+        await thread.run(text)
+    result = await Chat(agent("b", "Two"), kill.left()).thread("ann", "t").run("Second")
+    *earlier, call, _, question, _ = result.continuation.messages
+    assert [message.text for message in earlier] == [*before, *before, "First"]
+    assert (call.tool_calls[0].name, question.text) == ("crash", "Second")
+
+
+async def test_a_chat_that_crashed_in_an_inner_agent_takes_none_of_its_messages(kill):
+    old = agent("in", ToolCall("crash"), "Notes", tools=[kill.crash]) >> agent("out", "One")
+    await Chat(old, Store(kill.live)).thread("ann", "t").run("First")
+    result = await Chat(agent("b", "Two"), kill.left()).thread("ann", "t").run("Second")
+    assert [message.text for message in result.continuation.messages] == ["Second", "Two"]
 
 
 @pytest.mark.parametrize("change", ["renamed", "unwrapped", "listed"])

@@ -11,7 +11,15 @@ import pytest
 
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
-from tests.web.site import AiSdk, Site, heard, outside_serve, said, seldom_ag_ui_or_served
+from tests.web.site import (
+    AiSdk,
+    Site,
+    heard,
+    outside_serve,
+    said,
+    seldom_ag_ui,
+    seldom_ag_ui_or_served,
+)
 from trio_agents import Agent, Budget, ProviderError, ToolCall, stage, team, tool
 from trio_agents.messages import ToolMessage, UserMessage
 from trio_agents.store import Store
@@ -256,6 +264,44 @@ async def test_regenerating_keeps_tool_results_after_the_flow_has_changed(site):
     site.serve(desk.agent.timeout(99))
     assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Answer 2", 1)
     assert await desk.conversation() == ["Refund", "Answer 2"]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda desk: desk.agent >> agent("writer", "Dear Ada", repeat=True),
+        lambda desk: stage(lambda _: desk.refunds.append(5) or "Hi", name="pay") >> desk.agent,
+        lambda desk: calling(desk.agent),
+        lambda desk: agent("first", "Refund", repeat=True) >> calling(desk.agent),
+    ],
+)
+@seldom_ag_ui
+async def test_a_regeneration_that_would_repeat_work_needs_the_former_flow(site, around):
+    desk = Desk(site)
+    flow = site.serve(around(desk))
+    await desk.say("Refund")
+    before = await site.chat.history("ada", "t")
+    site.serve(flow.timeout(99))
+    refusal = await desk.regenerate("Refund")
+    assert (refusal.status, b"has been updated" in refusal.body, desk.refunds) == (409, True, [5])
+    assert await site.chat.history("ada", "t") == before
+    assert (await desk.say("Thanks")).status == 200
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda desk: desk >> stage(lambda text: text, name="check"),
+        lambda desk: team(agent("triage", ToolCall("transfer_to_desk"), repeat=True), desk),
+    ],
+)
+@seldom_ag_ui
+async def test_a_regeneration_that_repeats_nothing_needs_no_former_flow(site, around):
+    desk = Desk(site)
+    flow = site.serve(around(desk.agent))
+    await desk.say("Refund")
+    site.serve(flow.timeout(99))
+    assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Answer 2", 1)
 
 
 async def test_a_thread_that_an_earlier_release_stored_goes_on(tmp_path):

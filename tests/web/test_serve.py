@@ -122,7 +122,7 @@ async def test_a_post_stops_an_unwatched_reply_and_no_other(
     async with process(talker).serve():
         first = Browser()
         nursery.start_soon(lambda: site.say("One", browser=first))
-        await trio.sleep(0.6)
+        await trio.sleep(0.1)
         assert (await site.say("Two")).status == 409
         first.gone.set()
         await trio.sleep(0.6)
@@ -130,6 +130,80 @@ async def test_a_post_stops_an_unwatched_reply_and_no_other(
         assert said(await site.say("Three")) == WORDS
     assert heard(talker)[::2] == ["One", "Three"]
     assert heard(talker)[1] != WORDS
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+async def test_a_tab_that_leaves_does_not_speak_for_one_that_stays(
+    site, process, autojump_clock, nursery, is_queued
+):
+    talker = Agent("talker", model=Paced(WORDS * 2, repeat=True))
+    async with process(talker).serve(limit=1, linger=0.5):
+        if is_queued:
+            nursery.start_soon(lambda: site.say("Hi", user="bob"))
+            await trio.sleep(0.1)
+        leaving, staying = Browser(), Browser()
+        body = site.protocol.body(site.protocol.message("One"))
+        nursery.start_soon(leaving.get, site.chat.respond(body, user="ada"))
+        await trio.sleep(0.1)
+        here, site.chat = site.chat, process(talker)
+        nursery.start_soon(staying.get, site.chat.watch("ada", "t"))
+        await trio.sleep(1.3)
+        leaving.gone.set()
+        await trio.sleep(0.01)
+        site.chat = here
+        status = (await site.say("Two")).status
+        await trio.sleep(15)
+    assert (status, said(staying)) == (409, WORDS * 2)
+
+
+async def test_a_post_outwaits_the_word_of_a_tab_that_has_left_another_process(
+    site, process, autojump_clock, nursery
+):
+    talker = Agent("talker", model=Paced(WORDS * 2, "Two"))
+    async with (here := process(talker)).serve():
+        await site.say("One", browser=leaving_at(b"w0"))
+        await leaving_at(b"w3").get(process(talker).watch("ada", "t"))
+        site.chat = here
+        assert said(await site.say("Two")) == "Two"
+
+
+async def test_a_thread_has_only_so_many_streams(
+    site, process, autojump_clock, talker, nursery, monkeypatch
+):
+    monkeypatch.setattr(_replies, "MAX_STREAMS", 2)
+    async with (chat := process(talker)).serve():
+        first, second = Browser(), Browser()
+        nursery.start_soon(lambda: site.say("Hi", browser=first))
+        await trio.sleep(0.1)
+        nursery.start_soon(second.get, chat.watch("ada", "t"))
+        await trio.sleep(0.1)
+        for refused in await watch(chat), await site.say("Hi"):
+            assert (refused.status, b"2 streams" in refused.body) == (429, True)
+        assert (await watch(chat, "bob")).status == 204
+        second.gone.set()
+        await trio.sleep(0.1)
+        assert said(await watch(chat)) == WORDS
+        await trio.sleep(1)
+    assert said(first) == WORDS
+
+
+@pytest.mark.parametrize("seconds", [2, 20])
+@pytest.mark.parametrize("is_the_agents", [False, True])
+async def test_history_never_has_a_message_that_a_guard_is_deciding_on(
+    site, process, autojump_clock, nursery, seconds, is_the_agents
+):
+    async def check(text):
+        await trio.sleep(seconds)
+        return text.replace("4242", "****")
+
+    guards = [Guard(input=check)]
+    talker = Agent("talker", model=Paced(WORDS), middleware=guards * is_the_agents)
+    async with process(talker, middleware=guards * (not is_the_agents)).serve():
+        nursery.start_soon(site.say, "Card 4242")
+        await trio.sleep(1)
+        assert texts(await site.chat.history("ada", "t"))[:1] == ["Card ****"] * (seconds == 2)
+        await trio.sleep(25)
+        assert texts(await site.chat.history("ada", "t")) == ["Card ****", WORDS]
 
 
 async def test_a_stop_ends_only_the_reply_that_it_names(
@@ -222,6 +296,19 @@ async def test_a_decision_is_left_to_a_worker_whose_flow_fits(
         reply = await site.post(approval)
     assert (reply.status, site.paid) == ((409, []) if is_gone else (200, [5]))
     assert [record.levelname for record in caplog.records] == ["WARNING"] * is_gone
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+async def test_a_regeneration_is_left_to_a_worker_that_will_repeat_nothing(
+    site, process, autojump_clock, talker, is_gone
+):
+    flow = stage(lambda text: site.paid.append(5) or text, name="pay") >> talker
+    old = process(flow)
+    await site.say("Pay")
+    new = process(flow.timeout(120))
+    async with contextlib.nullcontext() if is_gone else old.serve(), new.serve():
+        reply = await site.post(site.protocol.regenerate("Pay"))
+    assert (reply.status, site.paid) == (409 if is_gone else 200, [5])
 
 
 @pytest.mark.parametrize("is_served", [False, True])

@@ -32,10 +32,10 @@ from trio_agents._nursery import open_nursery
 from trio_agents._run.channel import Channel
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Runnable
-from trio_agents._run.middleware import Middleware
+from trio_agents._run.middleware import Middleware, overriding
 from trio_agents._run.start import Options, Start
 from trio_agents._values.continuation import Continuation
-from trio_agents._values.errors import ContextOverflow, ContinuationError
+from trio_agents._values.errors import ContextOverflow
 from trio_agents._values.messages import AssistantMessage, Text, ToolMessage, ToolResult
 from trio_agents._values.requests import Request
 from trio_agents._values.wording import is_the_users
@@ -44,8 +44,9 @@ from trio_agents.store._contents import has_unused_ruling
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange, Step, index_name, row_name
 from trio_agents.store._rows import Writes
-from trio_agents.store._stored_run import StoredRun
+from trio_agents.store._stored_run import StoredRun, _settled_messages
 from trio_agents.store._tables import MINUTES
+from trio_agents.store._turns import Outdated
 
 _VIEW_SECONDS = 10
 """How long a commit waits for a view, or a reader, that is stuck."""
@@ -53,10 +54,6 @@ _SAVE_SECONDS = 2
 """How often the words of a reply that its response owns are saved, in case of a kill."""
 _LEFT_OUT = [Text("The call has finished, but its result could not be sent to you.")]
 _CAUGHT_UP = Progress("", (), None)
-
-
-class Outdated(ContinuationError):
-    """The run belongs to a version of the flow that the chat no longer has."""
 
 
 class Teller(Protocol):
@@ -144,6 +141,7 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
+        self._turns.salvage(self.flow)
         copied = again = None
         if order.stamp is not None:
             copied = self._turns.repeated(order.turn, order.input, order.stamp)
@@ -171,10 +169,7 @@ class ChatRun(StoredRun):
     def _choose_flow(self, snapshot: Snapshot) -> None:
         super()._choose_flow(snapshot)
         if not (self._contents.fits(snapshot) or self._order.is_new):
-            raise Outdated(
-                "This run was begun by another version of the flow, so it cannot go on. List that "
-                "version in Chat(earlier=), or give the thread a new message."
-            )
+            raise Outdated
 
     async def _read_turn(self) -> None:
         number = self._turn_number
@@ -288,6 +283,8 @@ class ChatRun(StoredRun):
             self._line.invocation.run.save_soon()
 
     async def append(self, changes: Changes) -> None:
+        if self.flow.provider is None:  # a lone agent's conversation needs no finding
+            self._turns.note_line(changes, _settled_messages(self._line))
         if self._told_as is None:
             with trio.move_on_after(_VIEW_SECONDS):
                 await self._inbox.announce(_CAUGHT_UP)
@@ -297,12 +294,12 @@ class ChatRun(StoredRun):
         return super()._take_writes(sweep=sweep) | self._seal()
 
     def _awaits_guard(self) -> bool:
-        """Whether a guard may yet change the input. It can if only agents are to have that."""
-        start = self.started()
-        if self._before is None or not (self._needs_question and self.flow.starts_with_agents()):
+        """Whether a guard may yet change the input."""
+        if self._before is None or not (
+            self._needs_question and has_guard(self.flow, self.options)
+        ):
             return False
-        has_passed = any(record.state for record in start.invocation.record.walk())
-        return start.is_hooked("message") and not has_passed
+        return not any(record.state for record in self.started().invocation.record.walk())
 
     def _seal(self, is_last: bool = False) -> Writes:
         turn, number = self._turn, self._turn_number
@@ -373,6 +370,12 @@ class ChatRun(StoredRun):
         if conversation is None or conversation == given or not refusal:
             return conversation
         return without_the_refused(conversation, isinstance(refusal, ContextOverflow))
+
+
+def has_guard(flow: Runnable, options: Options) -> bool:
+    """Whether a hook can change the flow's input. It can if only agents are to have that."""
+    own = [layer for holder in flow.holders() for layer in holder.middleware]
+    return flow.starts_with_agents() and bool(overriding([*options.middleware, *own], "message"))
 
 
 def without_the_refused(conversation: Continuation, is_too_long: bool) -> Continuation:

@@ -18,13 +18,13 @@ from trio_agents._run.invocation import Runnable
 from trio_agents._run.start import Options, Start
 from trio_agents.store import _mail, _minutes, _queue
 from trio_agents.store._binding import Binding
-from trio_agents.store._chat_run import ChatRun, Outdated
+from trio_agents.store._chat_run import ChatRun
 from trio_agents.store._intake import Order
 from trio_agents.store._minutes import Step
 from trio_agents.store._nearby import WATCHED_SECONDS, nearby
 from trio_agents.store._queue import Claim, Offer, Submission
 from trio_agents.store._tables import RUNS, id_of, read_value
-from trio_agents.store._turns import Replaced
+from trio_agents.store._turns import Outdated, Replaced
 from trio_agents.store._watch import Watch
 from trio_agents.store._worker import ServedRun, Worker, submit
 

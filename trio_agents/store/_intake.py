@@ -223,7 +223,7 @@ class Intake(Producer):
         if number is None:
             return None
         self._contents.check_owns_no_jobs(self._key)
-        start = turns.reopen(number, stamp)
+        start = turns.reopen(number, stamp, self.flow)
         if isinstance(start, Continuation) and self.flow.converses:
             input = NO_INPUT if self.flow.starts_with_holder() else order.input
             return input, attrs.evolve(options, continuation=start)

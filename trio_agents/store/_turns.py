@@ -11,6 +11,8 @@ A *turn* is one input and the run that answers it. Nothing here does I/O.
 ``kept/<number>/journal``
     The run as it stood at its last request to a model. Resuming that regenerates the reply, and
     does nothing again that came before, in whichever stage.
+``kept/<number>/line``
+    Which part of the run's journal has the conversation. Otherwise only its flow could tell.
 ``post/<digest>``
     What the turn that a post went to had said. It outlasts the turn, so that a late copy cannot
     bring back a message which was edited away.
@@ -26,14 +28,17 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
 
-from trio_agents._format import document
-from trio_agents._format.parts import Changes, Contents, Part, PendingPart, StatePart
+from trio_agents._format import document, parts
+from trio_agents._format.parts import Changes, Contents, Part, StatePart
 from trio_agents._format.snapshot import Snapshot, contents_of
+from trio_agents._journal import storing
+from trio_agents._run.conversation import SharedConversation
+from trio_agents._run.invocation import Runnable
 from trio_agents._run.result import Result
 from trio_agents._values.continuation import EMPTY, AgentState, Continuation
 from trio_agents._values.errors import ContinuationError
@@ -56,6 +61,16 @@ class Replaced(ContinuationError):
 
     def __init__(self) -> None:
         super().__init__("This was posted before, and the conversation has gone on without it.")
+
+
+class Outdated(ContinuationError):
+    """The run belongs to a version of the flow that the chat no longer has. Nothing was changed."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This run was begun by another version of the flow, so it cannot go on. List that "
+            "version in Chat(earlier=), or give the thread a new message."
+        )
 
 
 @attrs.frozen
@@ -95,6 +110,7 @@ class Turns:
         self._rows = contents.rows
         self._names = {int(name.split("/")[1]): name for name in self._rows.names(_TURN)}
         self._undo: _Undo | None = None
+        self._line: tuple[int, str] | None = None  # as it was last noted
         self.is_appended = False
         """Whether `begin` has added a turn."""
 
@@ -196,19 +212,22 @@ class Turns:
             return Snapshot(document.disassemble(kept))
         return self._contents.snapshot if number == self.last else None
 
-    def reopen(self, number: int, stamp: Stamp) -> Snapshot | Continuation | None:
+    def reopen(self, number: int, stamp: Stamp, flow: Runnable) -> Snapshot | Continuation | None:
         """Drop that turn's answer, and all later turns. Return what to go on from.
 
         That is a snapshot, which the key then holds. If this flow has none for the turn, it is
         the conversation up to the turn's tool results. With no results either, it is ``None``, and
-        nothing has changed.
+        nothing has changed. Raises `Outdated` if either would do finished work again.
         """
         snapshot = self.snapshot_of(number)
         start: Snapshot | Continuation | None
         if snapshot is not None and self._contents.fits(snapshot):
             start = _without_waiting_replies(snapshot)
         else:
-            start = _up_to_results(self._before(number), self._after(number))
+            before, after = self._before(number), self._after(number)
+            if snapshot is not None and _would_repeat(flow, snapshot, before, after):
+                raise Outdated
+            start = _up_to_results(before, after)
         if start is None:
             return None
         if number < self.last:
@@ -228,6 +247,24 @@ class Turns:
             self._rows.drop(_kept(self.last, "journal"))
             self._undo = self._undo or _Undo(self._contents.journal)
             self._undo.follow(changes)
+
+    def note_line(self, changes: Changes, messages: Sequence[Message] | None) -> None:
+        """Note which part of a checkpoint has ``messages``, the run's conversation, if any does."""
+        for slot, part in changes.items() if self._names else ():
+            is_line = isinstance(part, StatePart) and part.state.continuation.messages is messages
+            if is_line and self._line != (self.last, slot):
+                self._line = self.last, slot
+                self._rows.put(_kept(self.last, "line"), Digest(slot))
+
+    def salvage(self, flow: Runnable) -> None:
+        """If the last turn crashed, under a flow that we lack, take its conversation out of it."""
+        contents, line = self._contents, self._rows.get(_kept(self.last, "line"))
+        snapshot = None if line is None or self._rows.names("conversation") else contents.snapshot
+        if snapshot is None or contents.flow_of(snapshot) is not None:
+            return
+        if isinstance(part := contents.journal.get(line.value), StatePart):
+            slot = SharedConversation(flow, storing.load(contents_of(snapshot)))
+            contents.set_conversation(slot.with_unheard(part.state).continuation)
 
     def keep_journal(self) -> None:
         """Call this when that run has finished, failed or been stopped."""
@@ -351,13 +388,29 @@ def _without_waiting_replies(snapshot: Snapshot) -> Snapshot:
     contents = contents_of(snapshot)
     waiting = {call.tool_call_id for call in contents.pending}
     # The calls that are left ask again when the replay comes to them.
-    changes: Changes = {part.slot: None for part in contents.all(PendingPart)}
+    changes: Changes = {part.slot: None for part in contents.all(parts.PendingPart)}
     for part in contents.all(StatePart):
         state = part.state
         calls = {call.id for call in state.reply.tool_calls} if state.reply else set()
         if calls and calls <= waiting.intersection(state.held):
             changes[part.slot] = StatePart(part.entry, attrs.evolve(state, reply=None, held=()))
     return Snapshot(contents.changed(changes))
+
+
+def _would_repeat(flow: Runnable, run: Snapshot, *conversations: Continuation) -> bool:
+    """Whether another flow's ``run`` has finished work of which its conversation has no record."""
+    contents = contents_of(run)
+    has_finished = any("output" in entry.outcome for entry in contents.all(parts.EntryPart))
+    if (has_finished or contents.all(parts.OutputPart)) and not flow.starts_with_holder():
+        return True  # it begins again with the stages before its agent
+    everyones = [part.state.continuation for part in contents.all(StatePart)]
+    return not _calls_in(everyones) <= _calls_in(conversations)
+
+
+def _calls_in(conversations: Iterable[Continuation]) -> set[tuple[str, str]]:
+    messages = (message for each in conversations for message in each.messages)
+    results = (each for m in messages if isinstance(m, ToolMessage) for each in m.results)
+    return {(result.call_id, result.name) for result in results}
 
 
 def _up_to_results(before: Continuation, after: Continuation) -> Continuation | None:

@@ -8,9 +8,12 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
+import trio
+
 from trio_agents._values.usage import NO_USAGE
 from trio_agents.store import _mail, _minutes
 from trio_agents.store._binding import Binding
+from trio_agents.store._chat_run import has_guard
 from trio_agents.store._chat_worker import POSTED, submitted
 from trio_agents.store._minutes import Exchange, Standing
 from trio_agents.store._rows import reading
@@ -23,18 +26,22 @@ from trio_agents.web._teller import PageTeller, closing
 PAGE = 50
 _LOAD_SECONDS = 10
 """How long another tab may take between `Chat.history` and `Chat.watch`."""
+_LONGEST_WAIT = 2  # for a guard, which makes about three seconds in all
 _CURSOR = re.compile(r"at-([0-9]{1,17})-(.*)", re.DOTALL)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
 
 
 async def read_turns(
-    thread: Binding, before: str | None, count: int, notes: bool = False
+    thread: Binding, before: str | None, count: int, notes: bool = False, wait: float = 0.05
 ) -> list[Exchange]:
     """Each has its steps to their end, unless it is under way.
 
     If it ``notes`` that the page is given half a reply, or a call for it to run, its `Chat.watch`
     gives the whole, even if that has ended by then.
+
+    A message that a guard may yet change is never given. If one is deciding, this reads again after
+    ``wait`` seconds, and then twice as long, so that a reply seldom comes without its message.
     """
     to = thread.address
     # Both before and after, as a run may end or begin meanwhile.
@@ -62,8 +69,12 @@ async def read_turns(
         if id is not None and not any(
             turn.id == id and turn.steps[0][1] == reply_id for turn in turns
         ):
-            turns = list(itertools.takewhile(lambda turn: turn.id != id, turns))
-            turns.append(Exchange(id, PageTeller.question(input)))
+            if not has_guard(thread.flow, thread.defaults):
+                turns = list(itertools.takewhile(lambda turn: turn.id != id, turns))
+                turns.append(Exchange(id, PageTeller.question(input)))
+            elif was.is_held and wait < _LONGEST_WAIT:
+                await trio.sleep(wait)
+                return await read_turns(thread, before, count, notes, wait * 2)
     if notes and before is None and is_missed:
         await _minutes.note_missed(to)
     elif notes and before is None and now.missed:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import AsyncIterable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterable, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -15,9 +16,8 @@ from trio_agents._asgi import AsgiClient, Message, Receive, Send
 from trio_agents._format import events
 from trio_agents.store import Busy, _mail, _minutes
 from trio_agents.store._binding import Binding
-from trio_agents.store._chat_run import Outdated
 from trio_agents.store._chat_worker import CARRYING_OUT_SECONDS, POSTED, ChatWorker, follow
-from trio_agents.store._turns import Replaced, Stamp
+from trio_agents.store._turns import Outdated, Replaced, Stamp
 from trio_agents.web._encoder import RUN_FAILED, RUN_STOPPED, Encoder
 from trio_agents.web._history import PAGE, is_newest, messages_in, parts_of, read_turns, run_id_for
 from trio_agents.web._loops import entered, on_trio, shielded
@@ -37,6 +37,8 @@ BUSY_SECONDS = 1.0
 """How long a post waits for a thread's run. Its page may have left, and the news be on its way."""
 STOPPING_SECONDS = 30.0
 """How long it waits for a run that is known to be stopping."""
+MAX_STREAMS = 1000
+"""How many responses a thread may have at once, in one process."""
 _MAX_QUEUED = 16
 """How many of a thread's decisions may wait their turn."""
 _POLL_SECONDS = 0.05
@@ -51,6 +53,22 @@ _FORM = (
     "Post the body as application/json. Another site's page can send any other kind in the "
     "user's name."
 )
+_STREAMS: Counter[object] = Counter()
+"""The responses that are under way, by their thread's database and key."""
+
+
+@contextlib.contextmanager
+def _counted(thread: Binding) -> Iterator[None]:
+    place = thread.database, thread.key
+    if _STREAMS[place] >= MAX_STREAMS:
+        raise Refused(429, f"This conversation has {MAX_STREAMS:,} streams open. Close some.")
+    _STREAMS[place] += 1
+    try:
+        yield
+    finally:
+        _STREAMS[place] -= 1
+        if not _STREAMS[place]:
+            del _STREAMS[place]
 
 
 class _Diverged(Exception):
@@ -76,7 +94,8 @@ class _Reply(AsgiResponse):
         self._steps: list[Step] = []
         self._is_following = self._has_ended = False
         try:
-            await client.while_connected(self._send)
+            with _counted(self._thread):
+                await client.while_connected(self._send)
             if self._has_ended:
                 await self._finish(self._speller.finish())
             elif not client.is_gone:
@@ -98,7 +117,7 @@ class _Reply(AsgiResponse):
             raise
         finally:
             if self._is_following and (client.is_gone or not self._has_ended):
-                left = on_trio(_minutes.note_left, self._thread.address)
+                left = on_trio(_minutes.note_missed, self._thread.address)
                 with contextlib.suppress(Exception):
                     await shielded(_FAREWELL_SECONDS, left)
 
@@ -268,7 +287,10 @@ class ServedPost(_Post):
                     return run_id if stamp.post == parts_of(run_id)[1] else None
                 if stamp.post is not None and stamp.post == parts_of(run_id)[1]:
                     return run_id
-                patience = STOPPING_SECONDS if standing.state == "stopped" else BUSY_SECONDS + 1
+                # Watchers share one mark, so a page that leaves cannot take it back. It runs out.
+                patience = BUSY_SECONDS + _minutes.WATCHED_SECONDS
+                if standing.state == "stopped":
+                    patience = STOPPING_SECONDS
                 if anyio.current_time() - start >= patience:
                     raise Refused(409, _BUSY)
                 if is_posted and not (

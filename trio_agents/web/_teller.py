@@ -28,8 +28,8 @@ from trio_agents._values.messages import AssistantMessage, Text, UserMessage
 from trio_agents._values.usage import NO_USAGE
 from trio_agents.aio._crossing import CALLER
 from trio_agents.store import Stopped
-from trio_agents.store._chat_run import Outdated
 from trio_agents.store._minutes import Exchange
+from trio_agents.store._turns import Outdated
 from trio_agents.web._encoder import RUN_CUT, RUN_FAILED, RUN_STOPPED, Encoder, what_stands
 from trio_agents.web._page_tool import checked_answer, is_the_pages
 from trio_agents.web._posts import Refused, Verdict, new_id
