@@ -11,7 +11,7 @@ from trio_agents import CompositionError, ProviderError, display
 from trio_agents._stages.each import Each, Item
 from trio_agents._stages.stage import node_of
 from trio_agents._values.usage import Usage
-from trio_agents.display import _live
+from trio_agents.display import _progress
 
 
 async def shown(block, total=None, *, read=None, **options):
@@ -62,7 +62,7 @@ async def test_the_time_left_of_a_pass_for_scattered_failures(new, read, left, a
 
 
 async def test_a_pipe_gets_a_line_now_and_then(monkeypatch):
-    monkeypatch.setattr(_live, "_LINE_SECONDS", 0.001)
+    monkeypatch.setattr(_progress, "_LINE_SECONDS", 0.001)
     console = Console(file=io.StringIO())
     async with step("a", delay=99).each(["x"]) as results:
         with display.progress(results, console=console), trio.fail_after(30):

@@ -19,8 +19,8 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from trio_agents.local import _sources as sources
+from trio_agents.local._child import say, take_order
 from trio_agents.local._gguf import convert, describe
-from trio_agents.local._serve import say, take_order
 from trio_agents.local._sources import WHAT_WORKS, BadSource
 
 

@@ -1,31 +1,23 @@
-"""From a source to a running model, by way of two child processes: `_fetch` and `_server`.
-
-Both sides of the talk with a child are here: one JSON line in, and JSON lines out. The child's
-lines are ``{"status", "percent"}`` for the user to watch, and then one outcome:
-``{"unusable": why}``, ``{"failed": why}``, or whatever its success gives.
-"""
+"""From a source to a running model, by way of two child processes: `_fetch` and `_server`."""
 
 from __future__ import annotations
 
-import json
 import os
 import secrets
-import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, NoReturn
 
 import trio
 
 from trio_agents._nursery import open_nursery
 from trio_agents._values.checks import whole_number
-from trio_agents._values.errors import CommandError, CompositionError
+from trio_agents._values.errors import CompositionError
 from trio_agents.local import _sources as sources
+from trio_agents.local._child import open_helper, raise_when_dead
 from trio_agents.local._model import LocalModel, ToollessModel
 from trio_agents.local._sources import WHAT_WORKS, BadSource
 from trio_agents.models import OpenAIChat
-from trio_agents.processes import Command, open_command
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 """Small enough for any laptop, and too weak for real work."""
@@ -64,10 +56,10 @@ async def serve(
     key = secrets.token_urlsafe(32)
     order = {"path": str(path), "name": name, "key": key, "context": context, "parallel": parallel}
     doing = f"Serving {path} with llama.cpp"
-    async with _open_helper(_SERVER, order, doing=doing, grace=0) as (server, ready):
+    async with open_helper(_SERVER, order, doing=doing, grace=0) as (server, ready):
         kind = LocalModel if ready["tools"] else ToollessModel
         async with open_nursery() as nursery:
-            nursery.start_soon(_raise_when_dead, server, doing)
+            nursery.start_soon(raise_when_dead, server, doing)
             yield kind(name, base_url=f"{ready['url']}/v1", api_key=key, provider="local")
             nursery.cancel_scope.cancel()
 
@@ -78,7 +70,7 @@ async def _prepare(source: str | os.PathLike[str]) -> tuple[str, Path]:
     if order:
         try:
             order["entry"] = str(path)
-            async with _open_helper(_FETCHER, order, doing=f"Preparing {name}", grace=2):
+            async with open_helper(_FETCHER, order, doing=f"Preparing {name}", grace=2):
                 pass
         finally:
             with trio.CancelScope(shield=True):  # in case the child was killed before it could
@@ -98,8 +90,9 @@ def _locate(source: str | os.PathLike[str]) -> tuple[str, Path, dict[str, str | 
         files = [*sources.choose_weights(names), *(n for n in sources.DESCRIPTIONS if n in names)]
         stats = [(path / file).stat() for file in files]
         order = {"folder": str(path)}
-        versions = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-        entry = sources.cache_entry(name, (order, versions))
+        entry = sources.cache_entry(
+            name, (order, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
+        )
     elif isinstance(source, str) and (match := sources.REPOSITORY.fullmatch(source)):
         name, order = source, match.groupdict()
         entry = sources.cache_entry(name, source)
@@ -117,88 +110,3 @@ def _model_file(path: Path) -> Path:
         if file.read(4) != b"GGUF":
             raise BadSource(f"{path} is not a GGUF file. {WHAT_WORKS}")
     return path
-
-
-# The talk with a child
-
-MARK = "trio_agents.local "  # sets our lines apart from whatever a library prints
-
-
-def take_order() -> Any:
-    return json.loads(sys.stdin.buffer.readline())
-
-
-def say(**message: object) -> None:
-    with suppress(OSError):  # the host is gone, and the keeper is about to end us
-        os.write(1, f"\n{MARK}{json.dumps(message)}\n".encode())
-
-
-@asynccontextmanager
-async def _open_helper(
-    module: str, order: object, *, doing: str, grace: float
-) -> AsyncIterator[tuple[Command, dict[str, Any]]]:
-    """Run ``module`` as a child, and give it with its outcome.
-
-    The order goes by stdin, since arguments are there for every user of the machine to read.
-    """
-    if getattr(sys, "frozen", False):
-        raise CommandError(
-            "A local model needs a Python interpreter, which a frozen program lacks."
-        )
-    argv = [sys.executable, "-P", "-m", module]
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # to import what we do
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
-    # Threads that spin while they wait make llama.cpp ten times slower once one core is busy.
-    env.setdefault("OMP_WAIT_POLICY", "passive")
-    async with open_command(argv, env=env, grace=grace) as child:
-        with suppress(trio.BrokenResourceError):
-            await child.stdin.send_all(json.dumps(order).encode() + b"\n")
-        outcome = await _outcome(child)
-        if outcome is None:
-            await _raise_when_dead(child, doing)
-        if "unusable" in outcome:
-            raise BadSource(outcome["unusable"])
-        if "failed" in outcome:
-            raise CommandError(f"{doing} failed with {outcome['failed']}", stderr=child.stderr)
-        yield child, outcome
-
-
-async def _raise_when_dead(child: Command, doing: str) -> NoReturn:
-    async for _ in child.lines:
-        pass
-    status = await child.wait()
-    said = child.stderr[-2000:].decode(errors="replace").strip()
-    raise CommandError(
-        f"{doing} failed: the process ended with status {status}"
-        + (f", saying:\n{said}" if said else ". It may have run out of memory."),
-        returncode=status,
-        stderr=child.stderr,
-    )
-
-
-async def _outcome(child: Command) -> dict[str, Any] | None:
-    """Show progress meanwhile: a line that is rewritten on a terminal, and a few lines in a log."""
-    is_terminal = sys.stderr and sys.stderr.isatty()
-    shown = ("", 0)  # the latest status, and the quarter that it had reached
-    try:
-        async for line in child.lines:
-            if not line.startswith(MARK.encode()):
-                continue
-            message: dict[str, Any] = json.loads(line[len(MARK) :])
-            if "status" not in message:
-                return message
-            status, percent = message["status"], message.get("percent")
-            text = status if percent is None else f"{status}: {percent}%"
-            step = status, (percent or 0) // 25
-            if is_terminal:
-                start = "\r" if shown[0] in ("", status) else "\n\r"
-                print(start + text, end="", file=sys.stderr, flush=True)
-            elif step != shown:
-                print(text, file=sys.stderr, flush=True)
-            shown = step
-    finally:
-        if is_terminal and shown[0]:
-            print(file=sys.stderr, flush=True)
-    return None

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 import xllamacpp  # type: ignore[import-untyped]
 
-from trio_agents.local._serve import say, take_order
+from trio_agents.local._child import say, take_order
 
 METADATA_SIZE = 128 << 20  # the vocabularies of today's models take a tenth of this
 UINT32, STRING = 4, 8  # GGUF's numbers for these types

@@ -12,13 +12,11 @@ conversation share, so that a turn costs little more than its new messages do.
 
 from __future__ import annotations
 
-import base64
 import hashlib
 import itertools
 import json
 import operator
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import attrs
@@ -29,14 +27,12 @@ from trio_agents._convert.annotations import TAG
 from trio_agents._convert.jsonable import jsonable
 from trio_agents._convert.strict import STRICT, structure
 from trio_agents._format import events, values
-from trio_agents._secrets import blank, secrets_in
-from trio_agents._values import callbacks
 from trio_agents._values.approvals import Decision
 from trio_agents._values.messages import Message, ToolCall, ToolResult
 from trio_agents._values.requests import EventDelta, SessionDelta, origin
 from trio_agents._values.usage import Usage
 from trio_agents.models import CallDelta, Model, ReasoningDelta, Reply, Request, TextDelta
-from trio_agents.models._shared.base import HTTPModel, Innards
+from trio_agents.testing._hiding import hidden, hidden_in_stream
 
 JSON = dict[str, Any]
 
@@ -259,70 +255,3 @@ def _digest(content: bytes) -> str:
 
 def _kind(value: object) -> str:
     return f"<{type(value).__name__}>"
-
-
-# Keeping keys out of a recording. No request has one, but a reply or a tool may quote one.
-
-
-def secrets_of(model: object) -> list[str]:
-    """The keys that a model or a CLI has, and so could quote."""
-    client = getattr(model, "http_client", None)
-    mappings = [getattr(model, "env", None) or {}]
-    given = {"base_url": getattr(model, "base_url", None)}
-    if isinstance(model, HTTPModel):
-        mappings.append(Innards(model).headers)
-        given["api_key"] = Innards(model).api_key
-    return secrets_in(os.environ, given, *mappings, getattr(client, "headers", {}))
-
-
-def telling_its_keys(model: Model, tell: Callable[[list[str]], None]) -> Model:
-    """``model``, or a copy whose ``api_key`` function also gives ``tell`` each key.
-
-    To call the function ourselves would not do, since each call may give another.
-    """
-    if not (isinstance(model, HTTPModel) and callable(function := Innards(model).api_key)):
-        return model
-
-    async def ask() -> Any:
-        key = await callbacks.call(function)
-        tell(secrets_in({"api_key": key}))
-        return key
-
-    return Innards(model).with_key(ask)
-
-
-def hidden(data: Any, secrets: Sequence[str]) -> Any:
-    def hide(value: Any) -> object:
-        match value:
-            case str():
-                return blank(value, secrets)
-            case {"$": "bytes", "value": str(text)}:  # such as a failed CLI's output
-                content = os.fsdecode(base64.b64decode(text))
-                return {"$": "bytes", "value": os.fsencode(blank(content, secrets))}
-        return value
-
-    return jsonable(data, prepare=hide) if secrets else data
-
-
-def hidden_in_stream(streamed: list[Any], secrets: Sequence[str]) -> list[Any]:
-    """A key that was streamed is cut up among the pieces, so those have to be joined."""
-    pieces: list[Any] = []
-    for _, neighbours in itertools.groupby(hidden(streamed, secrets), lambda p: _with_text(p, "")):
-        run = list(neighbours)
-        text = "".join(map(_text_of, run))
-        if hidden(text, secrets) != text:
-            run = [_with_text(run[0], hidden(text, secrets))]
-        pieces += run
-    return pieces
-
-
-def _text_of(piece: Any) -> str:
-    if isinstance(piece, str):
-        return piece
-    return str(piece.get("text", piece.get("fragment", "")))
-
-
-def _with_text(piece: Any, text: str) -> object:
-    if isinstance(piece, str):
-        return text
-    return piece | dict.fromkeys(piece.keys() & {"text", "fragment"}, text)

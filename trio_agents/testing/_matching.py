@@ -22,7 +22,8 @@ from typing import Any
 from trio_agents._convert.jsonable import copy_json
 from trio_agents._convert.schema import holds_secret, subschemas
 from trio_agents._secrets import HIDDEN, SHORTEST, is_secret
-from trio_agents.testing._exchanges import Exchange, canonical, hidden, secrets_of
+from trio_agents.testing._exchanges import Exchange, canonical
+from trio_agents.testing._hiding import hidden, secrets_of
 
 _MOST_DIFFERENCES = 5
 _QUOTED = 120

@@ -28,7 +28,8 @@ from trio_agents._nursery import open_nursery
 from trio_agents._services.route import Route
 from trio_agents._values.requests import CaughtCall, Delta, Emit, Reply, Request, Respond
 from trio_agents.testing import _exchanges as exchanges
-from trio_agents.testing._exchanges import Exchange, Transcriber, secrets_of, telling_its_keys
+from trio_agents.testing._exchanges import Exchange, Transcriber
+from trio_agents.testing._hiding import secrets_of, telling_its_keys
 from trio_agents.testing._matching import Unused, changes
 from trio_agents.testing._scripted import override
 

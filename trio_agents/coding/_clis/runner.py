@@ -2,14 +2,12 @@
 
 A `Cli` turns a request's continuation into a session to resume and a prompt. A `Turn` launches the
 program, gives each line of its output to a `Dialect`, and passes on what that makes of them. A
-`Talk` also writes to it as it goes. A launch that fails raises the CLI's own words, and from those
-we tell whether it is worth trying again.
+`Talk` also writes to it as it goes.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -19,45 +17,24 @@ from typing import ClassVar
 import attrs
 import trio
 
-from trio_agents import CompositionError, ContinuationError, ProviderError, Reply, Request, Settings
+from trio_agents import CompositionError, ContinuationError, Reply, Request, Settings
 from trio_agents._agent.live_calls import LiveCalls, decide, witnessed
 from trio_agents._convert import jsontext
 from trio_agents._nursery import open_nursery
 from trio_agents._values.checks import refuse_under_override
-from trio_agents._values.errors import AgentError, CommandError, IncompleteResponse
+from trio_agents._values.errors import AgentError, CommandError
 from trio_agents._values.messages import AssistantMessage
 from trio_agents._values.requests import Emit, SessionDelta, TextDelta, origin
 from trio_agents.coding._clis.arguments import Arguments, CliOptions, Scratch
 from trio_agents.coding._clis.dialect import JSON, Dialect, Report
-from trio_agents.coding._clis.needs import Needs, needs_of, widen
+from trio_agents.coding._clis.failures import QUOTED, failure_of
+from trio_agents.coding._clis.needs import Needs, needs_of
 from trio_agents.coding._clis.prompt import is_session_id, session_of, write_prompt
+from trio_agents.coding._clis.state_folders import widen
 from trio_agents.coding._clis.tool_server import ToolServer
 from trio_agents.coding._settings import unattended, without_secrets
-from trio_agents.models._shared.failures import may_pass
 from trio_agents.processes import Command, Sandbox, open_command
 from trio_agents.processes._launch import Disposable
-
-_QUOTED = 2000
-"""The most characters of a CLI's words that an error quotes."""
-
-_NO_KEY = re.compile(r"key|token|credential|variable|auth|log.?in|sign.?in|\b40[13]\b", re.I)
-# Only `claude` reports an HTTP status as data. The others give a sentence, which has the status in
-# it if there was one.
-_STATUS = re.compile(
-    r"""(?:^|\b(?:status(?:.code)?|http|error|code)\b["':=( ]{1,4})([45]\d\d)\b""", re.IGNORECASE
-)
-_OUTAGE = re.compile(
-    r"rate.?limit|too many requests|throttl|resource.?exhausted|overloaded|high demand|at capacity"
-    r"|(server|internal).?error|(service|temporarily).?unavailable|bad gateway|timed.?out|timeout"
-    r"|(connection|network).?(error|failed|refused|reset|closed|lost)|fetch failed|socket hang up"
-    r"|stream (disconnected|ended|closed)|error sending request|ECONN|EAI_AGAIN|^terminated",
-    re.IGNORECASE,
-)
-# These often come with a 429, but need money or another day.
-_USED_UP = re.compile(
-    r"insufficient.quota|billing|usage.?limit|quota exceeded|credit balance|out of credits",
-    re.IGNORECASE,
-)
 
 
 @attrs.frozen
@@ -215,7 +192,7 @@ class Turn:
 
     def _parse(self, line: bytes) -> JSON:
         if not line.lstrip().startswith(b"{"):  # a wrapper's banner, say
-            self._stray = line[:_QUOTED].strip() or self._stray
+            self._stray = line[:QUOTED].strip() or self._stray
             return {}
         try:
             event: JSON = jsontext.loads(line.decode(errors="replace"))
@@ -261,27 +238,7 @@ class Turn:
             )
 
     def _failure(self, command: Command) -> AgentError:
-        """Why ``command`` gave no answer, in its own words if it had any."""
-        dialect, stray = self.dialect, self._stray
-        name, status = dialect.label, command.returncode
-        notes = []
-        if dialect.earlier and dialect.session is None:
-            notes.append("If its session is gone, pass continuation.portable() to start a new one.")
-        if self.cli.env is None and _NO_KEY.search(f"{dialect.failure} {command.stderr!r}"):
-            notes.append("Of your secrets it gets only its provider's. Pass env= to give it more.")
-        if stray:
-            notes.append(f"It printed this, not JSON: {stray.decode(errors='replace')!r}.")
-        if tail := command.stderr.decode(errors="replace").strip()[-_QUOTED:]:
-            notes.append(f"Its stderr ended:\n{tail}")
-        if (reported := dialect.failure) is not None:
-            headline = f"{name} failed, with exit status {status}: {str(reported)[:_QUOTED]}"
-            return _classified(reported, "\n".join([headline, *notes]))
-        if status == 0 and not stray:
-            headline = f"{name} exited before its answer was complete. Retry to carry on."
-            return IncompleteResponse("\n".join([headline, *notes]), retryable=True)
-        headline = f"{name} exited with status {status}{'' if status else ' and no answer'}."
-        message = "\n".join([headline, *notes])
-        return CommandError(message, returncode=status, stdout=stray, stderr=command.stderr)
+        return failure_of(self.dialect, command, self._stray, has_env=self.cli.env is not None)
 
 
 PARTING_SECONDS = 2
@@ -378,13 +335,3 @@ def _on_disk(argument: str | Scratch, files: AsyncExitStack) -> str:
     path = Path(folder, argument.name)
     path.write_bytes(argument.text.encode(errors="replace"))
     return Disposable(path)
-
-
-def _classified(reported: ProviderError, message: str) -> ProviderError:
-    """A failure that a CLI reported, with its HTTP status if it said, and whether to retry."""
-    said, status = str(reported), reported.status
-    if status is None and (found := _STATUS.search(said)):
-        status = int(found[1])
-    is_passing = bool(_OUTAGE.search(said)) if status is None else may_pass(status)
-    retryable = is_passing and type(reported) is ProviderError and not _USED_UP.search(said)
-    return type(reported)(message, status=status, retryable=retryable)

@@ -1,4 +1,4 @@
 """Git worktrees and patches.
 
-Read `git`, `changes` and `block`. The hard part is `replay`, with `state`.
+Read `git`, `checkouts`, `changes` and `block`. The hard part is `replay`, with `state` and `watch`.
 """

@@ -162,7 +162,7 @@ class Git:
 
     @asynccontextmanager
     async def locked(self, if_it_has: Path | None = None) -> AsyncIterator[None]:
-        """Hold the repository's lock. See `block`.
+        """Hold the repository's lock. See `checkouts`.
 
         :param if_it_has: Only if this worktree is among the repository's files, where one that is
             half made or half gone looks like uncommitted work.

@@ -14,7 +14,7 @@ How it works
 `EditLog` is a middleware around every call in the worktree's block. It reads the worktree's state
 (see `GitState`) when plain code makes a call, and when a call ends. What changed between two
 readings is a *step*. The journal gets the steps, and where among them each call began and ended.
-A reading that finds no change starts no process (see `state`).
+A reading that finds no change starts no process (see `Watch`).
 
 A replay goes through the list again. When a finished call is skipped, the steps up to its end are
 redone, so plain code finds the folder as it did the first time. Before anything new happens, all

@@ -1,14 +1,11 @@
-"""What is redrawn as work goes on: a run as a tree, and the items of an ``each`` as a bar."""
+"""A run as a live tree."""
 
 from __future__ import annotations
 
 import contextlib
-import datetime
 import re
 import sys
-import threading
-from collections.abc import Iterator
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 import attrs
 import trio
@@ -17,23 +14,18 @@ from trio_agents import AgentResult, AgentSession, Result, Session
 from trio_agents._extras import needs_extra
 from trio_agents._format import events
 from trio_agents._nursery import open_nursery
-from trio_agents._stages.each import Each
-from trio_agents._values import checks
 from trio_agents._values.usage import NO_USAGE, Usage
 from trio_agents.display._text import safe, spent
 
 with needs_extra("display"):
     from rich.console import Console, ConsoleOptions, Group, RenderResult
     from rich.live import Live
-    from rich.progress import BarColumn, Progress, TextColumn
-    from rich.table import Column
     from rich.text import Text
     from rich.tree import Tree
 
 Out = TypeVar("Out")
 
 _FRAME_SECONDS = 0.1
-_LINE_SECONDS = 10.0
 _KEPT_CHARACTERS = 1000
 _KEPT_LINES = 3
 _KEPT_FINISHED = 8
@@ -62,7 +54,9 @@ async def show(session: Session[Out], *, console: Console | None = None) -> Resu
     """
     console = console or Console(stderr=True)
     board = _Board(log=None if console.is_interactive else console)
-    live = Live(board, console=console, auto_refresh=False, redirect_stdout=_prints_on_screen())
+    # Rich would otherwise send `print` to the console even when standard output goes to a file.
+    on_screen = sys.stdout is not None and sys.stdout.isatty()
+    live = Live(board, console=console, auto_refresh=False, redirect_stdout=on_screen)
     with live if console.is_interactive else contextlib.nullcontext(), contextlib.closing(board):
         async with open_nursery() as nursery:
             if console.is_interactive:
@@ -73,11 +67,6 @@ async def show(session: Session[Out], *, console: Console | None = None) -> Resu
                 result = await session.result()
             nursery.cancel_scope.cancel()
     return result
-
-
-def _prints_on_screen() -> bool:
-    """Rich would send `print` to the console even when standard output goes to a file."""
-    return sys.stdout is not None and sys.stdout.isatty()
 
 
 async def _redraw(live: Live) -> None:
@@ -222,73 +211,3 @@ class _Board:
             line = f"{'/'.join(each.name for each in row.lineage())} {row.state}"
             line += "" if row.ended is None else f" ({row.figures()})"
             self._log.out(safe(f"{line}: {row.text}" if row.text else line), highlight=False)
-
-
-# The bar
-
-
-@contextlib.contextmanager
-def progress(
-    results: Each[Any, Any], total: int | None = None, *, console: Console | None = None
-) -> Iterator[None]:
-    """A block that shows how many items have been read, the failures, the cost and the time left.
-
-    Where there is no terminal, it writes a line every ten seconds, and one at the end.
-
-    The time left goes by the pace of new items and how often they come. The cost includes the items
-    of earlier passes.
-
-    :param results: What ``flow.each`` or ``store.each`` gives, on Trio or through `aio.enter`.
-    :param total: How many items there are, if they have no ``len``.
-    :param console: Where to draw. The default is standard error.
-    """
-    checks.instance("progress()", results, Each, "the `results` of `async with flow.each(...)`")
-    if total is None:
-        total = results.total
-    else:
-        checks.whole_number("progress(total=)", total, least=0)
-    console = console or Console(stderr=True)
-    words = TextColumn("{task.description}", table_column=Column(no_wrap=False))
-    columns = BarColumn(bar_width=20), words
-    on_screen = _prints_on_screen()
-    bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=on_screen)
-    task = bar.add_task("", total=total)
-    over = threading.Event()
-
-    def draw() -> None:
-        done = sum(results.counts.values())
-        figures = _figures(results, done, total)
-        if console.is_interactive:
-            bar.update(task, completed=done, description=figures, refresh=True)
-        else:
-            console.out(figures, highlight=False)
-
-    def redraw() -> None:
-        while not over.wait(_FRAME_SECONDS if console.is_interactive else _LINE_SECONDS):
-            draw()
-
-    # A thread serves Trio and asyncio alike. It is ours, because Rich never waits for its own.
-    thread = threading.Thread(target=redraw, name="trio_agents.display", daemon=True)
-    with bar if console.is_interactive else contextlib.nullcontext():
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
-            draw()
-
-
-def _figures(results: Each[Any, Any], done: int, total: int | None) -> str:
-    counts = results.counts
-    figures = [f"{done:,} done" if total is None else f"{done:,}/{total:,} done"]
-    if counts["earlier"]:
-        figures[0] += f" ({counts['earlier']:,} earlier)"
-    figures.append(f"{counts['failed']:,} failed")
-    if counts["paused"]:
-        figures.append(f"{counts['paused']:,} paused")
-    figures += spent(results.usage)
-    pace = results.seconds_per_item()
-    if pace is not None and total is not None and done < total:
-        figures.append(f"{datetime.timedelta(seconds=round(pace * (total - done)))} left")
-    return ", ".join(figures)
