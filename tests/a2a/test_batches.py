@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import trio
 
 from tests.a2a.helpers import Caller, answer, simulated, state
 from tests.services.fakes import FakeOpenAI
@@ -37,3 +38,15 @@ async def test_a_task_that_fails_lets_go_of_its_job_and_its_context_goes_on(auto
         assert answer(await caller.send("two", contextId="c")).startswith("You asked")
     assert [job.cancelled for job in fake.jobs.values()] == [True, False]
     assert not fake.leftovers()
+
+
+async def test_a_job_is_paid_for_once_across_a_deploy(autojump_clock, tmp_path):
+    fake, where = FakeOpenAI(polls_to_end=100), str(tmp_path / "tasks.db")
+    async with calling(fake, simulated(where)) as old:
+        task = await old.send("one", wait=False)
+        await trio.sleep(2)
+    fake.polls_to_end = 1
+    async with calling(fake, simulated(where)) as new:
+        await new.stream("SubscribeToTask", id=task["id"])
+        assert answer(await new.call("GetTask", id=task["id"])) == "You asked: one"
+    assert len(fake.jobs) == 1 and not fake.leftovers()

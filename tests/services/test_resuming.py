@@ -1,6 +1,7 @@
 """Jobs that outlive their block: a run that does not wait, and a run that is killed."""
 
 import copy
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -314,6 +315,30 @@ async def test_a_key_in_the_store_owns_its_jobs_until_they_are_collected_or_canc
         await visit()
     await bound.delete()
     assert len(fake.jobs) == 2 and not fake.leftovers()
+
+
+@pytest.mark.parametrize("moment", [1, 3, 8, 100])
+async def test_a_saved_run_that_is_asked_to_pause_leaves_its_job_running(
+    vendor, moment, autojump_clock
+):
+    """It is asked as the requests gather, as the job is being created, and as that runs."""
+
+    async def ask_to_pause():
+        await trio.sleep(moment)
+        session.pause()
+
+    fake = vendor(polls_to_end=10)
+    fake.fail("create_job", functools.partial(trio.sleep, 10))
+    flow = analyst(fake).map(limit=None)
+    async with open_batch() as batch, trio.open_nursery() as nursery:
+        saved = {"middleware": [batch], "on_checkpoint": lambda snapshot: None}
+        async with flow.session(questions(3), **saved) as session:
+            nursery.start_soon(ask_to_pause)
+            *_, last = [event async for event in session]
+    assert trio.current_time() < moment + 15
+    result = await by_batch(flow, stored(last.snapshot))
+    assert (result.output, result.usage.requests) == (answers(3), 3)
+    assert len(fake.jobs) == 1 and not fake.leftovers()
 
 
 async def test_an_overrun_waits_for_the_job_of_a_saved_run(autojump_clock):

@@ -453,7 +453,7 @@ class Invocation:
         task = self.work.task  # which is what waits for a thread, or for a task on asyncio
         if trio.lowlevel.in_trio_task():
             task = trio.lowlevel.current_task()
-            if self._granted != "tool_calls":
+            if self._granted != "tool_calls" and not only_if_asked:
                 self.end_grant()  # the stage that it waits for may be the one that overran
         if holders is not None and not any(above.work.name for above in [*self.lineage()][1:]):
             holders = None  # nothing would be lost

@@ -285,7 +285,9 @@ class Ticket:
         else:
             await self._queue_up()
         assert self._job is not None
-        outcome = await self._job.outcome(self.number)
+        await self._job.submitted.wait()  # until then, a pause could lose track of it
+        with self._pausable():
+            outcome = await self._job.outcome(self.number)
         try:
             reply = self._billed(self.terms.account.reply(self._request, outcome))
         except CaughtCall as caught:
@@ -295,6 +297,12 @@ class Ticket:
         # A hook may now make a request of its own, which must not wait for this reservation.
         self._reserve(reply.usage.cost if reply.usage else None, is_guess=None)
         return reply
+
+    def _pausable(self) -> contextlib.AbstractContextManager[None]:
+        """A deploy cannot wait for a job. If it cancelled the run, that would be paid for twice."""
+        if self.terms.owner is None:
+            return contextlib.nullcontext()
+        return self.ctx.idle(only_if_asked=True)
 
     def _billed(self, reply: Reply) -> Reply:
         model, prices = self._request.model, self._delivery.prices
@@ -315,7 +323,7 @@ class Ticket:
                 f"The request has {size:,} bytes, and a whole job at {request.model.provider} may "
                 f"have {account.MAX_BYTES:,}. Give its files to open_sources()."
             )
-        with self._block.queue_for(self.terms).holding(self):
+        with self._block.queue_for(self.terms).holding(self), self._pausable():
             await self._placed.wait()
         if self._refusal is not None:
             raise self._refusal
@@ -381,7 +389,7 @@ class Ticket:
         self._release()
 
     def _comes_back(self, job: OpenJob) -> bool:
-        is_pausing = self._is_collected and self.ctx.is_pausing  # in a hook
+        is_pausing = self.ctx.is_pausing and job.submitted.is_set()
         # A snapshot's job goes on, since this block did not start it.
         return job.is_inherited or (is_pausing and self.terms.owner is not None)
 

@@ -114,6 +114,8 @@ class OpenJob(abc.ABC):
         self._error: Exception | None = None
         self.keeps_claims = False
         """Whether the job goes on, though its requests have been told `Later`, or an error."""
+        self.submitted = trio.Event()
+        """Set once a snapshot could find it again, or it has been ``decided``."""
         self.decided = trio.Event()
         self._scope = trio.CancelScope()
 
@@ -170,6 +172,7 @@ class OpenJob(abc.ABC):
         if not self.decided.is_set():
             self._error = error
             self.keeps_claims |= isinstance(error, Later)
+            self.submitted.set()
             self.decided.set()
 
     def _drop(self) -> None:
@@ -311,6 +314,7 @@ class NewJob(OpenJob):
             self._lines = []
         if not self._terms.wait:
             raise Later
+        self.submitted.set()
         await trio.sleep(self._terms.poll)
         await self._follow()
 
@@ -357,6 +361,7 @@ class OldJob(OpenJob):
         self._asked = trio.Event()
         self._files = files_of(record, terms.account)
         self.keeps_claims = True
+        self.submitted.set()
         if not self._claims:
             self._drop()
 
