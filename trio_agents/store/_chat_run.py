@@ -151,11 +151,6 @@ class ChatRun(StoredRun):
         snapshot = self._contents.snapshot if is_resumed else None
         if snapshot is not None and number == self._turns.last:
             self._choose_flow(snapshot)
-        elif teller.earlier and order.stamp is not None and not is_resumed:
-            # Only the flow that made a reply knows all that its tools have done.
-            same = self._turns.unedited(order.turn, order.input, order.stamp)
-            if same is not None and (kept := self._turns.snapshot_of(same)) is not None:
-                self._choose_flow(kept)
         if (is_resumed or again is not None) and number >= 0:
             await self._read_turn()
         if order.stamp is not None and not order.is_new and copied is None:
@@ -295,11 +290,10 @@ class ChatRun(StoredRun):
 
     def _awaits_guard(self) -> bool:
         """Whether a guard may yet change the input."""
-        if self._before is None or not (
-            self._needs_question and has_guard(self.flow, self.options)
-        ):
+        if self._before is None or not self._needs_question:
             return False
-        return not any(record.state for record in self.started().invocation.record.walk())
+        records = self.started().invocation.record.walk()
+        return has_guard(self.flow, self.options) and not any(each.state for each in records)
 
     def _seal(self, is_last: bool = False) -> Writes:
         turn, number = self._turn, self._turn_number

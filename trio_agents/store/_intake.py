@@ -228,6 +228,7 @@ class Intake(Producer):
             input = NO_INPUT if self.flow.starts_with_holder() else order.input
             return input, attrs.evolve(options, continuation=start)
         if isinstance(start, Snapshot):
+            self._choose_flow(start)  # only the flow that made a reply knows all that it has done
             return start, options
         return None
 

@@ -205,23 +205,18 @@ class Turns:
         self._undo = None
         return conversation
 
-    def snapshot_of(self, number: int) -> Snapshot | None:
-        """What a regeneration of that turn would go on from, with the flow that made it."""
-        kept = self._rows.get(_kept(number, "journal"))
-        if kept:
-            return Snapshot(document.disassemble(kept))
-        return self._contents.snapshot if number == self.last else None
-
     def reopen(self, number: int, stamp: Stamp, flow: Runnable) -> Snapshot | Continuation | None:
         """Drop that turn's answer, and all later turns. Return what to go on from.
 
-        That is a snapshot, which the key then holds. If this flow has none for the turn, it is
+        That is a snapshot, which the key then holds. If we lack the flow that made it, it is
         the conversation up to the turn's tool results. With no results either, it is ``None``, and
         nothing has changed. Raises `Outdated` if either would do finished work again.
         """
-        snapshot = self.snapshot_of(number)
+        snapshot = self._contents.snapshot if number == self.last else None
+        if kept := self._rows.get(_kept(number, "journal")):
+            snapshot = Snapshot(document.disassemble(kept))
         start: Snapshot | Continuation | None
-        if snapshot is not None and self._contents.fits(snapshot):
+        if snapshot is not None and self._contents.flow_of(snapshot) is not None:
             start = _without_waiting_replies(snapshot)
         else:
             before, after = self._before(number), self._after(number)

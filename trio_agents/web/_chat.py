@@ -25,7 +25,7 @@ from trio_agents.web._ag_ui import AgUi
 from trio_agents.web._ai_sdk import AiSdk
 from trio_agents.web._loops import entered, on_trio
 from trio_agents.web._posts import ChatPost, Refused, new_id, read_body
-from trio_agents.web._response import JsonList, WholeResponse
+from trio_agents.web._response import JsonList, Rejection
 from trio_agents.web._screen import View, redact
 from trio_agents.web._steps import Speller
 
@@ -152,7 +152,7 @@ class Chat:
             reason = str(refused)
             if refused.status == 400:
                 reason += f"\nA new message is posted as: {self._protocol.example}"
-            return WholeResponse.of(refused.status, reason).for_the_framework()
+            return Rejection(refused.status, reason).for_the_framework()
         terms = self._bind(user, post.thread), self._protocol, post
         if self._worker is None:
             return OwningPost(*terms, self._stopping).for_the_framework()

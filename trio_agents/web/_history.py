@@ -11,14 +11,14 @@ from datetime import UTC, datetime, timedelta
 import trio
 
 from trio_agents._values.usage import NO_USAGE
-from trio_agents.store import _mail, _minutes
+from trio_agents.store import Stopped, _mail, _minutes
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_run import has_guard
 from trio_agents.store._chat_worker import POSTED, submitted
 from trio_agents.store._minutes import Exchange, Standing
 from trio_agents.store._rows import reading
 from trio_agents.store._status import Status, find, status_of
-from trio_agents.web._encoder import Encoder
+from trio_agents.web._encoder import RUN_STOPPED, Encoder
 from trio_agents.web._posts import ChatPost, new_id
 from trio_agents.web._steps import Json, Outline, Speller
 from trio_agents.web._teller import PageTeller, closing
@@ -61,7 +61,7 @@ async def read_turns(
         if not (is_last and is_busy) and (
             outline.ending is None or (is_stopped and outline.waiting)
         ):
-            turn.steps += closing(encoder, is_stopped)
+            turn.steps += closing(encoder, Stopped(RUN_STOPPED) if is_stopped else None)
         is_missed |= is_last and any(call.is_the_pages for call in outline.waiting)
     if before is None and (reply_id := parts_of(was.run_id)[0]) is not None:
         # It may still be waiting for room, or for a guard.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 
@@ -32,13 +32,9 @@ async def shielded(seconds: float, work: Awaitable[object]) -> None:
     if trio.lowlevel.in_trio_task():
         with trio.fail_after(seconds, shield=True):
             await work
-    else:  # anyio's shield does not stop asyncio's own `cancel()`
-        await _outlast(asyncio.create_task(asyncio.wait_for(work, seconds)))
-
-
-async def _outlast(future: asyncio.Future[Any]) -> None:
-    """Await ``future``. A cancellation does not reach it, and is raised once it is done."""
-    done = asyncio.Event()
+        return
+    # anyio's shield does not stop asyncio's own `cancel()`, so that is raised afterwards.
+    future, done = asyncio.create_task(asyncio.wait_for(work, seconds)), asyncio.Event()
     future.add_done_callback(lambda _: done.set())
     cancelled = await wait_out(done)
     if cancelled is not None:

@@ -23,15 +23,15 @@ from trio_agents.web._history import PAGE, is_newest, messages_in, parts_of, rea
 from trio_agents.web._loops import entered, on_trio, shielded
 from trio_agents.web._posts import ChatPost, NewMessage, Refused, digest, new_id
 from trio_agents.web._response import (
+    NO_STORE,
     AsgiResponse,
     Last,
-    WholeResponse,
-    absorbing_the_ending,
+    Rejection,
     data_line,
-    reader_of,
+    session_block,
 )
 from trio_agents.web._steps import Chunks, Outline, Speller, Step, to_keep
-from trio_agents.web._teller import OUTDATED, closing, ending_for
+from trio_agents.web._teller import OUTDATED, closing
 
 BUSY_SECONDS = 1.0
 """How long a post waits for a thread's run. Its page may have left, and the news be on its way."""
@@ -100,14 +100,14 @@ class _Reply(AsgiResponse):
                 await self._finish(self._speller.finish())
             elif not client.is_gone:
                 self._is_following = False
-                await client.respond(204, b"", {"cache-control": "no-store"})
+                await client.respond(204, b"", NO_STORE)
         except (Refused, Replaced, Outdated, Busy, _Diverged) as error:
             reason = _PLAINER.get(type(error), str(error))
             if client.has_started:  # it has waited, or has diverged
                 await self._fail(reason)
             else:
                 self._is_following = False
-                await WholeResponse.of(getattr(error, "status", 409), reason)(scope, receive, send)
+                await Rejection(getattr(error, "status", 409), reason)(scope, receive, send)
         except BaseException as error:
             # The front ends take a stream that just stops for a whole reply, so say that it is not.
             if client.has_started and not isinstance(error, GeneratorExit):
@@ -159,11 +159,7 @@ class _Reply(AsgiResponse):
             await self._take([("so_far", [("reply", self._post.reply_id, new_id())])])
         ending = self._speller.outline.ending
         if ending is None or (error is not None and ending[0] != "ended"):
-            encoder = Encoder(self._steps)
-            if error is not None:
-                await self._take(encoder.take(encoder.end(*ending_for(error))))
-            else:
-                await self._take(closing(encoder, is_stopped=False))
+            await self._take(closing(Encoder(self._steps), error))
         self._has_ended = True
 
     async def _follow(self, run_id: str) -> None:
@@ -283,19 +279,18 @@ class ServedPost(_Post):
                 if standing.missed and not standing.is_busy and not self._post.verdicts:
                     await on_trio(_minutes.forget_missed, to, 0)  # another reply is to be the last
                 may_queue = run_id and self._post.verdicts and standing.queued < _MAX_QUEUED
-                if not standing.is_busy or may_queue:
-                    return run_id if stamp.post == parts_of(run_id)[1] else None
                 if stamp.post is not None and stamp.post == parts_of(run_id)[1]:
                     return run_id
+                if not standing.is_busy or may_queue:
+                    return None
                 # Watchers share one mark, so a page that leaves cannot take it back. It runs out.
                 patience = BUSY_SECONDS + _minutes.WATCHED_SECONDS
                 if standing.state == "stopped":
                     patience = STOPPING_SECONDS
                 if anyio.current_time() - start >= patience:
                     raise Refused(409, _BUSY)
-                if is_posted and not (
-                    standing.is_held or standing.is_watched or standing.was_woken
-                ):
+                is_wanted = standing.is_watched or standing.was_woken
+                if is_posted and not (standing.is_held or is_wanted):
                     await on_trio(_mail.stop, to, run_id)
                 elif is_posted and not has_knocked:
                     has_knocked = True
@@ -344,8 +339,8 @@ class OwningPost(_Post):
             # Or a lost connection could use the approval up, with its call not made.
             self._client.set_grace(CARRYING_OUT_SECONDS)
         stored.has_left = lambda: self._client.is_gone
-        with absorbing_the_ending(session, key), contextlib.ExitStack() as afterwards:
-            async with reader_of(session) as reader:
+        with contextlib.ExitStack() as afterwards:
+            async with session_block(session, key) as reader:
                 try:
                     await self._relay(reader)
                 finally:

@@ -11,8 +11,8 @@ import contextlib
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, TypeAlias
 
 import attrs
 import trio
@@ -33,6 +33,7 @@ from trio_agents.web._screen import PageScreen, View, redact
 Reader: TypeAlias = Session[Any] | bridged.Session[Any]
 Last: TypeAlias = events.Completed | events.Failed | events.Paused
 
+NO_STORE = {"cache-control": "no-store"}
 _LOG = logging.getLogger("trio_agents.web")
 
 
@@ -65,39 +66,32 @@ def _is_in_quart() -> bool:
 
 
 @attrs.frozen
-class WholeResponse(AsgiResponse):
-    status: int
-    body: bytes
-    kind: str
+class Rejection(AsgiResponse):
+    """As plain text, because the front ends make the body their error's message."""
 
-    @classmethod
-    def of(cls, status: int, reason: str) -> Self:
-        # As plain text, because the front ends make the body their error's message.
-        return cls(status, reason.encode(errors="replace"), "text/plain; charset=utf-8")
+    status: int
+    reason: str
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        headers = {"content-type": self.kind, "cache-control": "no-store"}
-        await AsgiClient(scope, receive, send).respond(self.status, self.body, headers)
+        body = self.reason.encode(errors="replace")
+        headers = {"content-type": "text/plain; charset=utf-8", **NO_STORE}
+        await AsgiClient(scope, receive, send).respond(self.status, body, headers)
 
 
 class JsonList(list[dict[str, Any]]):
     """FastAPI and Quart send a list as JSON. Starlette wants it to be an ASGI response."""
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        await WholeResponse(200, jsontext.dumps(list(self)), "application/json")(
-            scope, receive, send
-        )
+        headers = {"content-type": "application/json", **NO_STORE}
+        await AsgiClient(scope, receive, send).respond(200, jsontext.dumps(list(self)), headers)
 
 
-def reader_of(session: Session[Any]) -> Reader:
-    return session if trio.lowlevel.in_trio_task() else bridged.bridge(session)
-
-
-@contextlib.contextmanager
-def absorbing_the_ending(session: Session[Any], key: str | None = None) -> Iterator[None]:
-    """Goes around a session's block, which raises an ending that came too late to be read."""
+@contextlib.asynccontextmanager
+async def session_block(session: Session[Any], key: str | None = None) -> AsyncIterator[Reader]:
+    """Enter it on either loop. Its ending is for the caller to send, and so is not raised."""
     try:
-        yield
+        async with session if trio.lowlevel.in_trio_task() else bridged.bridge(session) as reader:
+            yield reader
     except Exception as error:
         if not _is_ending(error, session.ending):
             raise
@@ -181,14 +175,13 @@ class EventStream(AsgiResponse):
             return b"" if data is None else data_line(jsonable(data))
 
         async def run() -> None:
-            with absorbing_the_ending(self._session):
-                async with reader_of(self._session) as reader:
-                    await client.start_stream(self._headers)
-                    await client.write(b"id: 1\n\n")
-                    async for event in reader:
-                        if isinstance(event, Last):
-                            break  # it waits until the session's block has been left
-                        await client.write(await encode(event))
+            async with session_block(self._session) as reader:
+                await client.start_stream(self._headers)
+                await client.write(b"id: 1\n\n")
+                async for event in reader:
+                    if isinstance(event, Last):
+                        break  # it waits until the session's block has been left
+                    await client.write(await encode(event))
 
         # An EventSource connects again when a stream ends, which must not repeat the run.
         is_back = bool(client.header("last-event-id"))

@@ -11,18 +11,10 @@ from trio_agents._convert.jsonable import jsonable
 from trio_agents._format import events
 from trio_agents._format.parts import StatePart
 from trio_agents._format.snapshot import Snapshot, contents_of
+from trio_agents._values import errors
 from trio_agents._values.approvals import PendingCall, question_id
 from trio_agents._values.callbacks import call as call_back
 from trio_agents._values.continuation import INTERRUPTED, NOT_RUN
-from trio_agents._values.errors import (
-    Blocked,
-    BudgetExceeded,
-    CompositionError,
-    ContextOverflow,
-    IncompleteResponse,
-    ProviderError,
-    Refusal,
-)
 from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Text, UserMessage
 from trio_agents._values.usage import NO_USAGE
@@ -41,8 +33,8 @@ _RENEWS = {"day": "at midnight, UTC", "month": "on the first of the month"}
 _LEFT_OUT = "It has been left out of the conversation."
 # The provider's own words may hold anything, so they stay on the server.
 _REASONS: dict[type[Exception], str] = {
-    ContextOverflow: f"That is too long for the model, or the conversation is. {_LEFT_OUT}",
-    Refusal: f"The model has declined to answer that. {_LEFT_OUT}",
+    errors.ContextOverflow: f"That is too long for the model, or the conversation is. {_LEFT_OUT}",
+    errors.Refusal: f"The model has declined to answer that. {_LEFT_OUT}",
     Exception: f"The model could not take that message, or a file in it. {_LEFT_OUT}",
 }
 
@@ -144,7 +136,7 @@ class PageTeller:
         except Exception as error:
             self.fault = error
         if isinstance(event, events.Failed):
-            return encoder.take(encoder.end(*ending_for(event.error, (shown or {}).get("message"))))
+            return closing(encoder, event.error, (shown or {}).get("message"))
         steps = []
         answer = event.output if isinstance(event, events.Completed) else None
         if shown and isinstance(answer, str) and self._screen.streamed(answer) is None:
@@ -158,21 +150,25 @@ class PageTeller:
     async def _show(self, event: events.Event) -> Mapping[str, Any] | None:
         shown = await self._screen.show(event)
         if not isinstance(shown, Mapping | None):
-            raise CompositionError(
+            raise errors.CompositionError(
                 f"Chat(view=) returned {shown!r:.80}. Return a dict like redact(event), or None."
             )
         return shown if self._given_view is redact else jsonable(shown)
 
     def cut(self, is_stopped: bool) -> list[Step]:
-        return closing(self._encoder, is_stopped)
+        return closing(self._encoder, Stopped(RUN_STOPPED) if is_stopped else None)
 
     @staticmethod
     def refusal(error: Exception) -> Exception | None:
         error = first_cause(error)
-        is_bad_request = isinstance(error, ProviderError) and error.status in (400, 413, 415, 422)
-        is_bad_file = isinstance(error, CompositionError) and "cannot take a file" in str(error)
-        is_refused = isinstance(error, ContextOverflow | Refusal) or is_bad_request or is_bad_file
-        return error if is_refused else None
+        match error:
+            case errors.ContextOverflow() | errors.Refusal():
+                return error
+            case errors.ProviderError(status=400 | 413 | 415 | 422):
+                return error
+            case errors.CompositionError() if "cannot take a file" in str(error):
+                return error
+        return None
 
     async def recall(self, turn: Exchange) -> None:
         """Tell its messages as the events that they once were."""
@@ -184,28 +180,22 @@ class PageTeller:
             turn.steps += await self.tell(event)
 
 
-def ending_for(error: Exception, message: object = None) -> tuple[str, str, object]:
-    """The mark and the reason for a reply that has failed. ``message`` is the view's."""
+def closing(encoder: Encoder, error: Exception | None, message: object = None) -> list[Step]:
+    """End a reply that ``error`` has ended, or with none its holder. ``message`` is the view's."""
+    mark, reason, cause = "failed", RUN_FAILED, error and first_cause(error)
     if isinstance(error, Stopped):
-        return "stopped", RUN_STOPPED, None
-    cause = first_cause(error)
-    if isinstance(cause, IncompleteResponse):
-        return "cut", RUN_CUT, message
-    reason = RUN_FAILED
-    if (refusal := PageTeller.refusal(error)) is not None:
+        mark, reason, message = "stopped", RUN_STOPPED, None
+    elif error is None or isinstance(cause, errors.IncompleteResponse):
+        mark, reason = "cut", RUN_CUT
+    elif (refusal := PageTeller.refusal(error)) is not None:
         reason = next(words for kind, words in _REASONS.items() if isinstance(refusal, kind))
-    elif isinstance(cause, Blocked):
+    elif isinstance(cause, errors.Blocked):
         reason = str(message or reason)
     elif isinstance(error, Outdated):
         reason = OUTDATED
-    elif isinstance(cause, BudgetExceeded) and (per := getattr(cause, "quota", None)):
+    elif isinstance(cause, errors.BudgetExceeded) and (per := getattr(cause, "quota", None)):
         reason = f"You have used up your allowance for this {per}. It renews {_RENEWS[per]}."
-    return "failed", reason, message
-
-
-def closing(encoder: Encoder, is_stopped: bool) -> list[Step]:
-    ending = ("stopped", RUN_STOPPED) if is_stopped else ("cut", RUN_CUT)
-    return encoder.take(encoder.end(*ending))
+    return encoder.take(encoder.end(mark, reason, message))
 
 
 def _replies_in(snapshot: Snapshot) -> list[AssistantMessage]:
