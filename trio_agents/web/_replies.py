@@ -17,6 +17,7 @@ from trio_agents._format import events
 from trio_agents.store import Busy, _mail, _minutes
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_worker import CARRYING_OUT_SECONDS, POSTED, ChatWorker, follow
+from trio_agents.store._nearby import WATCHED_SECONDS
 from trio_agents.store._turns import Outdated, Replaced, Stamp
 from trio_agents.web._encoder import RUN_FAILED, RUN_STOPPED, Encoder
 from trio_agents.web._history import PAGE, is_newest, messages_in, parts_of, read_turns, run_id_for
@@ -284,7 +285,7 @@ class ServedPost(_Post):
                 if not standing.is_busy or may_queue:
                     return None
                 # Watchers share one mark, so a page that leaves cannot take it back. It runs out.
-                patience = BUSY_SECONDS + _minutes.WATCHED_SECONDS
+                patience = BUSY_SECONDS + WATCHED_SECONDS
                 if standing.state == "stopped":
                     patience = STOPPING_SECONDS
                 if anyio.current_time() - start >= patience:
