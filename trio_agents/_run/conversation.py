@@ -103,6 +103,16 @@ class SharedConversation:
             return self.drafts[record].added_to(record.state)
         return record.state
 
+    def states_in(self, stage: Node, record: Record) -> Iterator[AgentState]:
+        """Those of all the agents that may yet have the conversation, as each racer may."""
+        record = self._stand_ins.get(record, record)
+        for part, child in _unfinished_parts(stage, record):
+            yield from self.states_in(part, child)
+        if (speaker := speaker_of(record)) is not None and speaker.stage is not None:
+            yield from self.states_in(speaker.stage, speaker)
+        if stage.provider is not None and record.state is not None:
+            yield record.state
+
     def leave(self, stage: Node, record: Record) -> None:
         """Keep the conversation of a stage that has finished, before its record is emptied."""
         state = self.state_of(stage, record) or self.handed.get(record)

@@ -44,7 +44,7 @@ from trio_agents.store._contents import has_unused_ruling
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange, Step, index_name, row_name
 from trio_agents.store._rows import Writes
-from trio_agents.store._stored_run import StoredRun, _settled_messages
+from trio_agents.store._stored_run import StoredRun, settled_messages
 from trio_agents.store._tables import MINUTES
 from trio_agents.store._turns import Outdated
 
@@ -279,7 +279,7 @@ class ChatRun(StoredRun):
 
     async def append(self, changes: Changes) -> None:
         if self.flow.provider is None:  # a lone agent's conversation needs no finding
-            self._turns.note_line(changes, _settled_messages(self._line))
+            self._turns.note_line(changes, settled_messages(self._line))
         if self._told_as is None:
             with trio.move_on_after(_VIEW_SECONDS):
                 await self._inbox.announce(_CAUGHT_UP)

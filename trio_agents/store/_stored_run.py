@@ -31,7 +31,7 @@ from trio_agents._run.invocation import Runnable
 from trio_agents._run.session import Ending
 from trio_agents._run.start import Start
 from trio_agents._values.approvals import InvalidDecision
-from trio_agents._values.continuation import Continuation
+from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import AgentError, Blocked, ContinuationError
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
@@ -74,7 +74,7 @@ class StoredRun(Intake):
         self._summary: Summary | None = None  # the last that was committed
         self._title: str | None = None
         self._line: Start | None = None  # the run that is being performed
-        self._history: Messages = ()
+        self._histories: list[Messages] = [()]  # the flow's, and then those of its other racers
         self._unwritten: Writes = {}  # taken from the rows, for a commit that may be cancelled
         self._has_begun = False
         self._is_in_step = True  # false once the storing has failed
@@ -194,7 +194,7 @@ class StoredRun(Intake):
         if not self._has_begun:
             self._turns.archive_the_old()
         self._contents.apply(self._sparing_pending_calls(changes))
-        messages = _settled_messages(self._line)
+        messages = settled_messages(self._line)
         self._follow_history(messages)
         is_taken = self._is_replacing and (messages is not None or not self.flow.converses)
         if is_taken or not (self._is_replacing or self._decided):
@@ -296,13 +296,18 @@ class StoredRun(Intake):
 
     def _follow_history(self, messages: Messages | None) -> None:
         if messages is not None:
-            cut = find_cut(self._history, messages)
-            if cut is not None:
-                self._contents.add_cut(cut)
-            self._history = messages
+            assert self._line is not None
+            root = self._line.invocation
+            slot = root.own_slot()
+            every = [each.continuation.messages for each in slot.states_in(root.stage, slot.record)]
+            histories = [messages, *(each for each in every if each is not messages)]
+            for history in histories:
+                if cut := find_cut([*self._histories, (slot.given or EMPTY).messages], history):
+                    self._contents.add_cut(cut)
+            self._histories = histories
         if self._title is None:
             # A conversation's input counts only once its guardrails have passed it.
-            self._title = title_of(self._history, None if self.flow.converses else self.input)
+            self._title = title_of(self._histories[0], None if self.flow.converses else self.input)
 
     def _summarise(self, state: str) -> Summary:
         assert self._line is not None
@@ -343,7 +348,7 @@ class StoredRun(Intake):
         self._has_begun = False
 
     async def _perform_renewing(self, start: Start) -> Any:
-        self._line, self._history = start, ()
+        self._line, self._histories = start, [()]
         # Shielded, since a cancelled run may take long to stop, and holds the key until it has.
         renewing = trio.CancelScope(shield=True)
 
@@ -389,7 +394,7 @@ class StoredRun(Intake):
             changes |= contents_of(run.journal.snapshot(settled=False)).parts
             raise
         finally:
-            if self._is_replacing and _settled_messages(start) is not None:
+            if self._is_replacing and settled_messages(start) is not None:
                 self._before = None  # the input was taken, so a guard has blocked something else
             with trio.CancelScope(shield=True):
                 await self.append(changes)
@@ -438,7 +443,7 @@ class StoredRun(Intake):
         return "failed" if isinstance(error, Exception) else "interrupted"
 
 
-def _settled_messages(start: Start | None) -> Messages | None:
+def settled_messages(start: Start | None) -> Messages | None:
     """The flow's history, without a reply that is still arriving."""
     if start is None or start.invocation.slot is None:
         return None

@@ -52,9 +52,17 @@ def cut_row(number: int) -> str:
     return f"{CUTS}{number:09}"
 
 
-def find_cut(earlier: Messages, later: Messages) -> bytes | None:
-    """The row for what was rewritten between two moments of one conversation, if anything was."""
+def find_cut(known: Sequence[Messages], later: Messages) -> bytes | None:
+    """The row for what was rewritten on the way to ``later``, if anything was.
+
+    ``known`` are the histories that it may have come from, the likeliest first. In a race each
+    agent has its own, and nobody knows yet whose cuts will count.
+    """
     # Middleware keeps the very objects. Equal ones prove nothing, since users repeat themselves.
+    if _shared(known[0], later, operator.is_) == len(known[0]):
+        return None
+    ids = set(map(id, later))
+    earlier = max(known, key=lambda each: len(ids.intersection(map(id, each))))
     same = _shared(earlier, later, operator.is_)
     if same == len(earlier):
         return None

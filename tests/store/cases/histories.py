@@ -5,7 +5,7 @@ import trio
 
 from tests.store.helpers import Gate, ordered, parrot, pause, rows, sql, texts
 from tests.support.helpers import agent, read
-from trio_agents import Agent, ContinuationError, File, ProviderError, ToolCall, tool
+from trio_agents import Agent, ContinuationError, File, ProviderError, ToolCall, first_of, tool
 from trio_agents.messages import ToolMessage
 from trio_agents.middleware import Compaction
 from trio_agents.store import Store
@@ -36,6 +36,32 @@ async def test_the_transcript_is_whole_after_compaction(where, summary, say):
     assert words(await chat.transcript()) == said
     last = await chat.transcript(limit=3)
     assert words([*await chat.transcript(before=last.start, limit=4), *last]) == said[-7:]
+
+
+@pytest.mark.parametrize("stagger", [0, 1])
+@pytest.mark.parametrize("summary", [None, ScriptedModel("In short.", repeat=True)])
+async def test_the_transcript_of_a_race_is_all_that_its_winner_had(where, summary, stagger):
+    def racer(name, then):
+        @tool
+        async def look(number: int) -> str:
+            await then(number)
+            return line(number)
+
+        calls = [ToolCall("look", {"number": name * 10 + step}) for step in range(4)]
+        return agent(f"racer{name}", *calls, "Done.", tools=[look])
+
+    async def get_stuck(number):
+        if number == 13:
+            is_stuck.set()
+            await trio.sleep_forever()
+
+    is_stuck, store = trio.Event(), Store(where)
+    await store.bind(parrot(), "chat").run(line(0))
+    racers = racer(1, get_stuck), racer(2, lambda _: is_stuck.wait())
+    chat = store.bind(first_of(*racers, stagger=stagger / 5), "chat")
+    await chat.run("Go", middleware=[Compaction(60, summary=summary)])
+    said = [line(0), line(0), "Go", *map(line, range(20, 24)), "Done."]
+    assert [each for each in words(await chat.transcript()) if each] == said
 
 
 @pytest.mark.slow
