@@ -30,6 +30,11 @@ HOSTILE = '<img src=x onerror="window.owned=1"><script>window.owned=1</script><b
 ONCE = chat_delta(content="Once upon")
 DESKTOP, PHONE = {"width": 1100, "height": 700}, {"width": 360, "height": 680}
 KETTLE = "Refund $35 for your kettle?"
+NOTE_BLINKS = """new MutationObserver(() => {
+  const isShown = Boolean(document.querySelector(".assistant .text")?.textContent);
+  window.hasBlinked ||= window.wasShown && !isShown;
+  window.wasShown = isShown;
+}).observe(document, { subtree: true, childList: true, characterData: true });"""
 
 
 @pytest.fixture(scope="module")
@@ -404,6 +409,7 @@ def test_on_a_phone_text_stays_text_and_one_can_scroll_up(start, visit, look):
     text = f'{HOSTILE}\n\ndata: {{"type": "finish"}}\n{"w" * 200}' + "\nA line." * 50
     desk = start([chat_delta(content=text), gate, chat_delta(content="\nMore." * 9), PARK])
     page = visit(desk.url, viewport=PHONE, has_touch=True, is_mobile=True)
+    page.add_init_script(NOTE_BLINKS)
     say(page, HOSTILE)
     expect_for_good(page, HOSTILE, text)
     log = page.get_by_role("log")
@@ -411,6 +417,7 @@ def test_on_a_phone_text_stays_text_and_one_can_scroll_up(start, visit, look):
     log.evaluate("log => log.scrollTo(0, 0)")
     desk.call(gate.set)
     expect(log).to_contain_text("More.")
+    assert not page.evaluate("window.hasBlinked")
     assert log.evaluate("log => [log.scrollTop, log.scrollWidth]") == [0, PHONE["width"]]
     look(page, "scrolled")
     button(page, "Jump to the latest").tap()

@@ -7,6 +7,7 @@ import { get, PAGE_SIZE, request, RETRY_MS } from "./api.js";
 import { isQuestion } from "./messages.jsx";
 
 const otherTabs = new BroadcastChannel("threads");
+const sizeOf = ({ parts }) => parts.reduce((size, part) => size + 1 + (part.text?.length ?? 0), 0);
 
 export function useThread(id, onChange) {
   const url = `/api/chat/${id}`;
@@ -48,6 +49,13 @@ export function useThread(id, onChange) {
     },
   });
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
+
+  // Resuming builds the reply again from nothing. To draw that would lose the reader's place.
+  const [drawn, setDrawn] = useState(chat.messages);
+  const [last, lastDrawn] = [chat.messages.at(-1), drawn.at(-1)];
+  const isSameReply = last?.role === "assistant" && last.id === lastDrawn?.id;
+  const isCatchingUp = isBusy && isSameReply && sizeOf(last) < sizeOf(lastDrawn);
+  if (!isCatchingUp && drawn !== chat.messages) setDrawn(chat.messages);
 
   /** Takes the newest messages from the server, and gives them unless it could not. */
   async function load() {
@@ -151,7 +159,7 @@ export function useThread(id, onChange) {
   }
 
   return {
-    messages: chat.messages,
+    messages: drawn,
     isLoaded,
     isBusy,
     isPosting,
