@@ -224,6 +224,15 @@ async def test_at_a_pause_a_copy_gets_the_same_question_and_regenerating_a_new_o
     assert (said(await desk.regenerate("Refund")), len(desk.refunds)) == ("Answer 2", 1)
 
 
+async def test_a_late_copy_of_a_decision_is_refused_once_its_reply_is_regenerated(site):
+    desk, p = Desk(site, needs_approval=True), site.protocol
+    [id] = p.asked((await desk.say("Refund")).events)
+    assert [said(await site.post(p.decision(id))) for _ in range(2)] == ["Answer 1"] * 2
+    await desk.regenerate("Refund")
+    assert (await site.post(p.decision(id))).status == 409
+    assert (await desk.conversation(), len(desk.refunds)) == (["Refund", "Answer 2"], 1)
+
+
 @outside_serve
 @pytest.mark.parametrize("around", [lambda desk: desk, calling])
 async def test_an_approval_that_a_new_message_carried_out_is_not_carried_out_again(site, around):

@@ -46,7 +46,7 @@ from trio_agents.store._minutes import Exchange, Step, index_name, row_name
 from trio_agents.store._rows import Writes
 from trio_agents.store._stored_run import StoredRun, settled_messages
 from trio_agents.store._tables import MINUTES
-from trio_agents.store._turns import Outdated
+from trio_agents.store._turns import Outdated, Replaced
 
 _VIEW_SECONDS = 10
 """How long a commit waits for a view, or a reader, that is stuck."""
@@ -76,6 +76,9 @@ class Teller(Protocol):
 
     def decide(self, post: Any, steps: list[Step], paused: Snapshot | None) -> Snapshot | None:
         """The snapshot to resume, or ``None`` if the run has gone on already. It may raise."""
+
+    def has_asked(self, post: Any, steps: list[Step]) -> bool:
+        """Whether this reply has ever asked for what the post decides."""
 
     def open(self, post: Any, steps: list[Step], resumed: Snapshot | None) -> list[Step]:
         """Go on from ``steps``. For a new reply they are empty, and it adds the first."""
@@ -153,13 +156,17 @@ class ChatRun(StoredRun):
             self._choose_flow(snapshot)
         if (is_resumed or again is not None) and number >= 0:
             await self._read_turn()
-        if order.stamp is not None and not order.is_new and copied is None:
+        if order.stamp is None or order.is_new:
+            return
+        if copied is None:
             paused = snapshot if self._found.state == "paused" else None
             decided = teller.decide(order.post, self._turn.steps, paused)
             if decided is None:
                 self._order = attrs.evolve(order, stamp=None)
             else:
                 self._order = attrs.evolve(order, decide=lambda _: decided)
+        elif not teller.has_asked(order.post, self._turn.steps):
+            raise Replaced  # by a regeneration
 
     def _choose_flow(self, snapshot: Snapshot) -> None:
         super()._choose_flow(snapshot)

@@ -108,12 +108,6 @@ async def note_missed(to: Address) -> None:
     await to.change(insert, shelf=_shelf(to), name=f"{MINUTES}m{new_token()}", data=b"{}")
 
 
-async def note_left(to: Address) -> None:
-    """A page has gone in mid-reply. Its word that it is watching runs out now."""
-    await to.change(f"UPDATE $keys SET watched = NOW - {WATCHED_SECONDS} WHERE id = :id")
-    await note_missed(to)
-
-
 async def note_replay(to: Address) -> None:
     first = f"SELECT min(name) FROM {_MISSED}"
     await to.change(f"DELETE FROM {_MISSED} AND name = ({first})", shelf=_shelf(to))

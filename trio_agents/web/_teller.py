@@ -90,6 +90,11 @@ class PageTeller:
             return None
         raise Refused(409, "That call is not waiting for a decision.")
 
+    @staticmethod
+    def has_asked(post: Any, steps: list[Step]) -> bool:
+        outline = Outline(steps)
+        return not outline.asked.keys().isdisjoint(_by_pending_id(post, outline))
+
     def _decided(self, paused: Snapshot, call: PendingCall, verdict: Verdict) -> Snapshot:
         if is_the_pages(call) != (verdict.result_id is not None):
             raise Refused(400, "This call waits for its result from the page. Post that.")
