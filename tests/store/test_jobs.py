@@ -90,6 +90,18 @@ async def test_stop_cancels_the_jobs_of_a_run_that_nobody_holds(process, autojum
     assert len(fake.jobs) == 2
 
 
+async def test_stop_cancels_a_job_that_a_deploy_has_left_running(process, autojump_clock):
+    fake = FakeOpenAI(polls_to_end=99)
+    flow = analyst(fake)
+    job = process().bind(flow, "job")
+    await job.submit("q")
+    async with serving(process(), flow, gather=0):
+        await trio.sleep(1)
+    assert [each.cancelled for each in fake.jobs.values()] == [False]
+    await job.stop()
+    assert not fake.leftovers() and not (await job.snapshot()).jobs
+
+
 async def test_a_job_that_could_not_be_cancelled_is_left_for_another_stop(process, autojump_clock):
     fake = FakeOpenAI(polls_to_end=99)
     job = await paused_for_a_job(process, analyst(fake))

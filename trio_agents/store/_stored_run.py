@@ -33,7 +33,7 @@ from trio_agents._run.start import Start
 from trio_agents._values.approvals import InvalidDecision
 from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import AgentError, Blocked, ContinuationError
-from trio_agents._values.messages import UserMessage
+from trio_agents._values.messages import Message, UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store import _jobs
 from trio_agents.store._contents import (
@@ -75,6 +75,7 @@ class StoredRun(Intake):
         self._title: str | None = None
         self._line: Start | None = None  # the run that is being performed
         self._histories: list[Messages] = [()]  # the flow's, and then those of its other racers
+        self._cuts_made: dict[int, Message] = {}  # see `find_cut`
         self._unwritten: Writes = {}  # taken from the rows, for a commit that may be cancelled
         self._has_begun = False
         self._is_in_step = True  # false once the storing has failed
@@ -301,8 +302,9 @@ class StoredRun(Intake):
             slot = root.own_slot()
             every = [each.continuation.messages for each in slot.states_in(root.stage, slot.record)]
             histories = [messages, *(each for each in every if each is not messages)]
+            known = [*self._histories, (slot.given or EMPTY).messages]
             for history in histories:
-                if cut := find_cut([*self._histories, (slot.given or EMPTY).messages], history):
+                if cut := find_cut(known, history, self._cuts_made):
                     self._contents.add_cut(cut)
             self._histories = histories
         if self._title is None:

@@ -52,11 +52,14 @@ def cut_row(number: int) -> str:
     return f"{CUTS}{number:09}"
 
 
-def find_cut(known: Sequence[Messages], later: Messages) -> bytes | None:
+def find_cut(known: Sequence[Messages], later: Messages, made: dict[int, Message]) -> bytes | None:
     """The row for what was rewritten on the way to ``later``, if anything was.
 
     ``known`` are the histories that it may have come from, the likeliest first. In a race each
     agent has its own, and nobody knows yet whose cuts will count.
+
+    ``made`` notes the run's cuts: for the hash of each, the first message that it took away. A
+    second racer may make the same cut again. It gets no row, or it could be undone twice.
     """
     # Middleware keeps the very objects. Equal ones prove nothing, since users repeat themselves.
     if _shared(known[0], later, operator.is_) == len(known[0]):
@@ -79,7 +82,11 @@ def find_cut(known: Sequence[Messages], later: Messages) -> bytes | None:
         # A message that was sent meanwhile takes the place of nothing.
         while len(after) > fork + 1 and is_the_users(after[-1]) and after[-1] not in earlier:
             after = after[:-1]
-    return _row(before, after)
+    row = _row(before, after)
+    if made.get(hash(row)) is earlier[same]:
+        return None
+    made[hash(row)] = earlier[same]
+    return row
 
 
 def find_cut_between_turns(earlier: Messages, later: Messages) -> bytes | None:

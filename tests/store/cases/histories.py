@@ -5,7 +5,16 @@ import trio
 
 from tests.store.helpers import Gate, ordered, parrot, pause, rows, sql, texts
 from tests.support.helpers import agent, read
-from trio_agents import Agent, ContinuationError, File, ProviderError, ToolCall, first_of, tool
+from trio_agents import (
+    Agent,
+    ContinuationError,
+    File,
+    Middleware,
+    ProviderError,
+    ToolCall,
+    first_of,
+    tool,
+)
 from trio_agents.messages import ToolMessage
 from trio_agents.middleware import Compaction
 from trio_agents.store import Store
@@ -62,6 +71,29 @@ async def test_the_transcript_of_a_race_is_all_that_its_winner_had(where, summar
     await chat.run("Go", middleware=[Compaction(60, summary=summary)])
     said = [line(0), line(0), "Go", *map(line, range(20, 24)), "Done."]
     assert [each for each in words(await chat.transcript()) if each] == said
+
+
+@pytest.mark.parametrize("summary", [None, ScriptedModel("In short.", repeat=True)])
+async def test_what_two_racers_have_compacted_is_in_the_transcript_once(where, summary):
+    """The user repeats themselves, so what is left of a history starts as the whole did."""
+
+    @tool
+    async def stall() -> None:
+        await stalled.send(None)
+        await trio.sleep_forever()
+
+    class Second(Middleware):
+        async def respond(self, ctx, request, emit, proceed):
+            await its_turn.receive()
+            return await proceed(request, emit)
+
+    stalled, its_turn = trio.open_memory_channel(0)
+    loser = agent("loser", ToolCall("stall"), repeat=True, tools=[stall])
+    winner = agent("winner", line(0) * 5, repeat=True, middleware=[Second()])
+    chat = Store(where).bind(first_of(loser, winner), "chat")
+    for _ in range(5):
+        await chat.run("Go on", middleware=[Compaction(60, summary=summary)])
+    assert words(await chat.transcript()) == ["Go on", line(0) * 5] * 5
 
 
 @pytest.mark.slow
