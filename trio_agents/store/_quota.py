@@ -13,6 +13,7 @@ counted, with a *deposit* for its tokens, which is given back when their real nu
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 from collections import Counter, defaultdict
@@ -152,14 +153,17 @@ class Quota(Middleware):
         charge = _QuotaCharge(
             owner_id, usage, self._effect_id(), limits, current_key(self._database)
         )
+        has_answered = False
         try:
             used_up = await self._database.submit(_perform, charge)
+            has_answered = True
             await trio.lowlevel.checkpoint_if_cancelled()
         except trio.Cancelled:  # the effect will not start, though an attempt may have counted it
             id = charge.id
             refund = _QuotaCharge(owner_id, negated(usage), id + b"-", ends=id, is_refund=True)
-            with trio.CancelScope(shield=True):
-                await self._database.submit(_perform, refund)
+            # A database that is down must not hold the cancellation up for long.
+            with trio.CancelScope(shield=True), contextlib.suppress(DatabaseFault):
+                await self._database.submit(_perform, refund, is_patient=has_answered)
             raise
         if isinstance(used_up, Exception):
             raise used_up

@@ -430,3 +430,15 @@ async def test_a_quota_gives_back_what_was_cancelled_while_it_was_being_counted(
         await clerk([]).run("Refund me", owner="ann", approver=bool, middleware=layers)
     spent = await store.spent("ann")
     assert (spent.requests, spent.tool_calls) == (moment is ToolStarted, 0)
+
+
+async def test_a_run_that_waits_for_its_quota_is_cancelled_promptly(where, autojump_clock):
+    def down(work, atomic):
+        raise Setback("the database is down", is_general=True)
+
+    store = Store(where)
+    store._database.clock, store._database.uses_threads = trio.current_time, False
+    store._database._use = down
+    with trio.move_on_after(1) as scope:
+        await clerk([]).run("Hello", owner="ann", middleware=[store.quota(Budget(), per="day")])
+    assert scope.cancelled_caught and trio.current_time() < 3
