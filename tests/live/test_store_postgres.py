@@ -213,3 +213,24 @@ async def test_a_page_of_a_long_queue_reads_few_rows(where):
         plan = str(connection.execute(f"EXPLAIN ANALYZE {statement}", parameters).fetchall())
     counts = re.findall(r"rows=(\d+)[.\d]* loops|Removed by Filter: (\d+)", plan)
     assert max(int(read or removed) for read, removed in counts) == 5
+
+
+@pytest.mark.parametrize("owner", [None, "ann"])
+async def test_a_page_of_what_is_running_passes_over_no_stopped_key(where, owner):
+    pages = []
+    with engine_for(where) as engine:
+        store = Store(engine)
+        await store.keys()
+        fill = f"""INSERT INTO trio_agents_keys
+                (id, text, state, holder, expires, updated, owner_id)
+            SELECT int8send(n), '', 'stopped', 'token', CASE WHEN n < 4 THEN 1e10 ELSE -1 END, n,
+                decode('{id_of("ann").hex()}', 'hex') FROM generate_series(1, 10000) AS n"""
+        sql(where, fill)
+        sql(where, "ANALYZE trio_agents_keys")
+        sa.event.listen(engine, "before_cursor_execute", lambda *given: pages.append(given[2:4]))
+        assert len(await store.find(owner=owner, state="running")) == 3
+    with psycopg.connect(where) as connection:
+        explain = [(f"EXPLAIN ANALYZE {page}", given) for page, given in pages if "LIMIT" in page]
+        plans = str([connection.execute(*each).fetchall() for each in explain])
+    counts = re.findall(r"rows=(\d+)[.\d]* loops|Removed by Filter: (\d+)", plans)
+    assert max(int(read or removed) for read, removed in counts) == 3

@@ -225,3 +225,25 @@ async def test_a_page_costs_the_same_however_long_the_queue_is(state):
         with engine.connect() as connection:
             connection.connection.set_progress_handler(lambda: steps.append(1), 1)
         assert await cost_with(range(5)) * 1.3 > await cost_with(range(5, 50))
+
+
+@pytest.mark.parametrize("state", ["running", "interrupted", "queued", "failed", "paused", "idle"])
+async def test_a_page_costs_the_same_however_many_keys_were_stopped(state):
+    steps = []
+    with engine_for("sqlite://", poolclass=sa.StaticPool) as engine:
+        store = Store(engine)
+        store._database.uses_threads = False
+
+        async def cost_with(numbers):
+            for number in numbers:
+                job = store.bind(parrot(), str(number), owner="ann")
+                await job.submit("Hello")
+                await job.stop()
+            steps.clear()
+            for owner in None, "ann":
+                assert await store.find(owner=owner, state=state) == []
+            return len(steps)
+
+        with engine.connect() as connection:
+            connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+        assert await cost_with(range(2)) * 1.3 > await cost_with(range(2, 20))

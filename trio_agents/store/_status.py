@@ -43,13 +43,9 @@ _STATE = f"""CASE
     ELSE k.state END"""
 # The ways to have a state, where it is not simply stored. Each follows an index.
 _WAYS = {
-    "queued": ["k.queued IS NOT NULL"],
+    "queued": ["k.has_queue = 1"],
     "interrupted": ["k.state = 'unfinished'", "k.state = 'interrupted'"],
-    "running": [
-        "k.state = 'unfinished'",
-        "k.state = 'stopped'",
-        "k.id IN (SELECT key_id FROM $runs WHERE holder IS NOT NULL)",
-    ],
+    "running": ["k.has_lease = 1"],
 }
 _NEXT_RUN = "FROM $runs WHERE key_id = k.id AND state = 'queued' ORDER BY number LIMIT 1"
 _STATUSES = f"""SELECT id, text, owner, title, updated, usage, {_STATE} AS state,

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
 
 from trio_agents._values.errors import ContinuationError
 from trio_agents._values.stored import from_stored, to_stored
@@ -25,10 +26,31 @@ LOG_SECONDS = 120
 METADATA = sa.MetaData()
 
 
-def _index_if_set(name: str, *columns: str, of: str = "") -> sa.Index:
-    """An index of the rows in which one column is not null: by default, the first of its own."""
-    where = sa.text(f"{of or columns[0]} IS NOT NULL")
+def _index_if_set(name: str, *columns: str) -> sa.Index:
+    """An index of the rows in which its first column is not null."""
+    where = sa.text(f"{columns[0]} IS NOT NULL")
     return sa.Index(f"trio_agents_{name}", *columns, sqlite_where=where, postgresql_where=where)
+
+
+class _Derived(sa.Computed):
+    """SQLite can add only a virtual column to a table, and PostgreSQL index only a stored one."""
+
+
+@compiles(_Derived, "postgresql")
+def _stored(derived: _Derived, *_: object, **__: object) -> str:
+    return f"GENERATED ALWAYS AS ({derived.sqltext}) STORED"
+
+
+def _flag(name: str, condition: str) -> list[sa.schema.SchemaItem]:
+    """A column of the keys that is 1 or null, with the indexes for a page of those that have it.
+
+    It is in them too, or SQLite would be as likely to choose the index of all the keys.
+    """
+    return [
+        sa.Column(name, sa.Integer, _Derived(f"CASE WHEN {condition} THEN 1 END")),
+        _index_if_set(f"keys_{name}", name, "updated", "id"),
+        _index_if_set(f"keys_{name}_by_owner_id", name, "owner_id", "updated", "id"),
+    ]
 
 
 VERSION = sa.Table(
@@ -63,8 +85,10 @@ KEYS = sa.Table(
     sa.Index("trio_agents_keys_by_state", "state", "updated", "id"),
     _index_if_set("keys_by_owner_id", "owner_id", "updated", "id"),
     _index_if_set("keys_by_owner_id_state", "owner_id", "state", "updated", "id"),
-    _index_if_set("keys_queued", "updated", "id", of="queued"),
-    _index_if_set("keys_queued_by_owner_id", "owner_id", "updated", "id", of="queued"),
+    *_flag("has_queue", "queued IS NOT NULL"),
+    # Only a holder that has died leaves this over. With an index on ``expires`` itself, PostgreSQL
+    # would add to every index at every commit.
+    *_flag("has_lease", "holder IS NOT NULL AND expires * 1e6 > updated"),
 )
 # What a run reads is under its key's id. The rest is on *shelves*: under the id and a suffix.
 ROWS = sa.Table(
@@ -146,7 +170,6 @@ RUNS = sa.Table(
     sa.Index("trio_agents_runs_by_key", "key_id", "state", "number"),
     sa.Index("trio_agents_runs_by_flow", "state", "flow", "is_near", "submitted"),
     sa.Index("trio_agents_runs_by_sweep", "sweep"),
-    _index_if_set("runs_by_holder", "holder"),
     *[_index_if_set(f"runs_by_{name}", name, "id") for name in ["party", "topic", "mark"]],
 )
 
