@@ -8,9 +8,11 @@ import trio
 from tests.services.fakes import FakeOpenAI
 from tests.services.fakes.base import Refused
 from tests.services.things import analyst
+from tests.support.helpers import agent
 from trio_agents import ContinuationError, ProviderError, RunPaused, stage
 from trio_agents.middleware import open_batch
 from trio_agents.store import Stopped, Store
+from trio_agents.web import Chat
 
 
 @pytest.fixture
@@ -126,3 +128,21 @@ async def test_stop_says_so_if_it_has_no_key_for_a_job(process, autojump_clock):
     await process().bind(analyst(fake), "job").stop()
     assert not fake.leftovers()
     await job.delete()
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+@pytest.mark.parametrize("names_the_reply", [False, True])
+async def test_a_chat_stops_the_jobs_of_a_reply_that_nobody_holds(
+    process, autojump_clock, names_the_reply, is_earlier
+):
+    fake = FakeOpenAI(polls_to_end=99)
+    chat = Chat(flow := analyst(fake), process())
+    async with open_batch(wait=False) as batch:
+        with pytest.raises(RunPaused):
+            await chat.thread("ada", "t").run("q", middleware=[batch])
+    if is_earlier:
+        chat = Chat(agent("new", "Hi"), process(), earlier=[flow])
+    reply = (await chat.history("ada", "t"))[-1]
+    await chat.stop("ada", "t", run_id=reply["id"] if names_the_reply else None)
+    assert len(fake.jobs) == 1 and not fake.leftovers()
+    await chat.thread("ada", "t").delete()

@@ -25,7 +25,7 @@ from trio_agents.a2a._wire import Code, LastWord, Part, Rejected, State
 from trio_agents.store._binding import Binding
 from trio_agents.store._database import Work
 from trio_agents.store._log import read_events
-from trio_agents.store._mail import post_rulings, stop
+from trio_agents.store._mail import post_rulings
 from trio_agents.store._nearby import nearby, wait_for_key
 from trio_agents.store._queue import Submission, enqueue
 from trio_agents.store._rows import reading
@@ -227,10 +227,6 @@ class CallerTasks:
             for update in earlier.updates_to(task):
                 await tell(update)
 
-    async def stop(self, task: TaskView) -> None:
-        """It returns once nothing of the run is left."""
-        await stop(task.binding.address, task.id)
-
     async def stop_unless_wanted(self, task: TaskView, seconds: float) -> None:
         """It is wanted if it has a stream, or if its message has come again, to any server.
 
@@ -241,7 +237,7 @@ class CallerTasks:
         now = await self.find(task.id, history=False)
         is_at_work = now.state not in wire.SETTLED
         if is_at_work and now.changed == task.changed and not self.service.streams[task.id]:
-            await self.stop(task)
+            await self.service.stop(task.binding.key, task.id)
 
     async def send(self, message: wire.Message) -> TaskView:
         """Set a task to work on ``message``, unless one has it already that may yet succeed."""

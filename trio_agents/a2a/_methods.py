@@ -198,7 +198,7 @@ class RpcRequest:
     async def _cancel(self, id: str) -> None:
         task = await self._account.find(id)
         if task.state not in wire.ENDED - {State.CANCELED}:
-            await self._account.stop(task)
+            await self._account.service.stop(task.binding.key, task.id)
             task = await self._account.find(id)
         if task.state is not State.CANCELED:
             raise Rejected("This task has ended already.", Code.TASK_NOT_CANCELABLE)

@@ -19,7 +19,6 @@ across processes, and two copies of a message make one task.
 from __future__ import annotations
 
 import collections
-import contextlib
 import contextvars
 import functools
 import logging
@@ -30,10 +29,10 @@ import attrs
 import sqlalchemy as sa
 import trio
 
-from trio_agents import ContinuationError
+from trio_agents import ContinuationError, ProviderError
 from trio_agents.a2a import _wire as wire
 from trio_agents.store._binding import Binding
-from trio_agents.store._mail import stop
+from trio_agents.store._orphans import stop
 from trio_agents.store._queue import name_in
 from trio_agents.store._tables import KEYS, RUNS, begin_writing, delete_keys, id_of, to_text
 
@@ -157,10 +156,17 @@ class Service:
         for run in await self.binding.database.transact(work):
             unused.discard(id := to_text(run.text))
             if run.age > RUN_SECONDS + SWEEP_SECONDS:
-                with contextlib.suppress(ContinuationError):  # it has just been erased
-                    await stop(self.under(to_text(run.key)).address, id)
+                await self.stop(to_text(run.key), id)
         for id in unused:
             self.variables.pop(id, None)
+
+    async def stop(self, key: str, id: str) -> None:
+        """It returns once nothing of the task's run is left."""
+        try:
+            await stop(self.under(key), id)
+        except (ContinuationError, ProviderError) as error:
+            # It has just been erased, or else a job is left, which the next task tries again.
+            LOG.warning("While cancelling the task %s: %s", id, error)
 
     async def cancel_what_is_left(self) -> None:
         """For when no other block will ever serve it. Its streams see the keys' mail, and end."""

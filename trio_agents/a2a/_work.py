@@ -32,9 +32,10 @@ from trio_agents.a2a._input import HOW_TO_ANSWER, input_of, schema_of_answer
 from trio_agents.a2a._parts import JSON_TYPE, marked, size_of, to_parts
 from trio_agents.a2a._tasks import LOG, Service
 from trio_agents.a2a._wire import LastWord, Part
-from trio_agents.store import DatabaseFault, Store
+from trio_agents.store import DatabaseFault, LeaseLost, Stopped, Store
 from trio_agents.store._bound import binding_of
 from trio_agents.store._log import Log, is_step
+from trio_agents.store._orphans import abandon_jobs
 from trio_agents.store._queue import Claim
 from trio_agents.store._tables import RUNS
 from trio_agents.store._worker import EdgeRun, ServedRun, Worker
@@ -110,11 +111,19 @@ class _TaskRun(EdgeRun):
         self.saves_steps = not service.is_private
         self.log = TaskLog(claim, self._bounds, self.flow.gives in (str, Any))
 
+    async def serve(self) -> None:
+        """`_Bounds` cannot let go of the jobs of a run that is aborted, or fails to resume."""
+        await super().serve()
+        # After these, another process takes the run, or whoever stopped it sees to its jobs.
+        spares = DatabaseFault | LeaseLost | Stopped
+        if isinstance(self.ending, events.Failed) and not isinstance(self.ending.error, spares):
+            await abandon_jobs(self)
+
     def input_from(self, submitted: Any) -> object:
         return input_of(wire.read(json.loads(submitted), list[Part]), self.flow.accepts)
 
     async def follow(self, last: int) -> bool:
-        """Cancel the task that waits.
+        """Cancel the task that waits, and any job for which the key would refuse this one.
 
         The last turn is dropped if the model could not take its input, which would fail every later
         turn too. So is a failed attempt at this very message, or the model would see it twice.
@@ -127,6 +136,7 @@ class _TaskRun(EdgeRun):
         to = self._service.under(self.claim.key).address
         await self._service.query(go_on, id=to.id)
         to.ring()
+        await abandon_jobs(self)
         return not await self._service.query(is_void, id=to.id, last=last, own=self.claim.number)
 
     def outcome(self, state: str, last: Any) -> tuple[str, events.Completed | None]:

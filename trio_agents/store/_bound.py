@@ -18,7 +18,7 @@ from trio_agents._values import checks
 from trio_agents._values.approvals import PendingCall
 from trio_agents._values.continuation import Continuation
 from trio_agents._values.errors import CompositionError, ContinuationError
-from trio_agents.store import _jobs, _mail
+from trio_agents.store import _mail, _orphans
 from trio_agents.store._binding import Binding
 from trio_agents.store._contents import KeyContents, Letter
 from trio_agents.store._intake import Order
@@ -160,8 +160,7 @@ class Bound(Generic[In, Out]):
         :param run_id: With none, whatever holds the key or is unfinished, and all that is queued.
         """
         await _mail.stop(self._binding.address, _checked(run_id))
-        if (snapshot := await self._binding.read(_jobs.left_by_a_stop)) is not None:
-            await _jobs.cancel(self._binding.address, self._binding.flow, snapshot)
+        await _orphans.cancel_jobs(self._binding)
 
     async def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for a decision."""

@@ -55,6 +55,7 @@ MOVE_UP = """UPDATE $runs SET is_near = true WHERE key_id = :id AND number IN (
     SELECT number FROM $runs WHERE key_id = :id AND state = 'queued' ORDER BY number LIMIT 2)"""
 """For whenever a run is claimed or stopped, so that the next is near before its turn comes."""
 _NAMED = "SELECT name, data FROM $rows WHERE key_id = :shelf AND name IN :names"
+_JOBS = f"SELECT 1 FROM $rows WHERE key_id = :id AND name LIKE '{JOB}%'"
 _PUT = "INSERT INTO $rows (key_id, name, data) VALUES (:id, :name, :data)"
 
 
@@ -209,22 +210,23 @@ def post_rulings(
 
 
 async def delete(to: Address) -> None:
-    jobs = f"SELECT 1 FROM $rows WHERE key_id = :id AND name LIKE '{JOB}%'"
-
     def work(connection: sa.Connection) -> None:
         if (key := to.lock(connection)) is None:
             return
         if key.is_held:
             raise busy(to.key, key.seconds_left)
-        if to.ask(connection, jobs):
+        if to.ask(connection, _JOBS):
             raise owns_jobs(to.key)
         delete_keys(connection, [to.id])
 
     await to.database.transact(work)
 
 
-async def stop(to: Address, run_id: str | None) -> None:
-    """Mark what is to stop, so that nothing resumes it. Then wait until its holder has let go."""
+async def stop(to: Address, run_id: str | None) -> bool:
+    """Mark what is to stop, so that nothing resumes it. Then wait until its holder has let go.
+
+    It says whether the key still owns batch jobs. See `_orphans`.
+    """
     known = "SELECT number FROM $runs WHERE key_id = :id AND id = :run_id"
     end_runs = f"""UPDATE $runs
         SET state = 'stopped', input = NULL, ended = NOW, sweep = NOW + {LOG_SECONDS}
@@ -238,7 +240,7 @@ async def stop(to: Address, run_id: str | None) -> None:
     may_go_on = f"""SELECT 1 FROM $keys
         WHERE id = :id AND holder = :holder AND expires - NOW > {ENDED / 2}"""
 
-    def mark(connection: sa.Connection) -> str | None:
+    def mark(connection: sa.Connection) -> tuple[str | None, bool]:
         key = to.lock(connection)
         low, high = 0, _LAST
         if run_id is not None:
@@ -247,7 +249,7 @@ async def stop(to: Address, run_id: str | None) -> None:
                 raise to.unknown(run_id)
             low = high = found[0].number
         if key is None:
-            return None
+            return None, False
         is_the_keys = run_id is None or key.run == low or key.state == "queued"
         if key.is_held:
             is_hit = run_id is None or _at_work(key) == low
@@ -258,21 +260,23 @@ async def stop(to: Address, run_id: str | None) -> None:
         to.ask(connection, end_runs, low=low, high=high)
         to.ask(connection, MOVE_UP)
         to.recount(connection)
-        holder: str | None = key.holder if is_hit else None
-        return holder
+        return key.holder if is_hit else None, bool(to.ask(connection, _JOBS))
 
-    def has_let_go(connection: sa.Connection) -> bool:
+    def look(connection: sa.Connection) -> tuple[bool, bool]:
         to.ask(connection, fence, holder=holder)
-        return not to.ask(connection, may_go_on, holder=holder)
+        has_let_go = not to.ask(connection, may_go_on, holder=holder)
+        return has_let_go, has_let_go and bool(to.ask(connection, _JOBS))
 
     async with to.database.kept_open():
-        holder = await to.database.transact(mark)
+        holder, has_jobs = await to.database.transact(mark)
         to.ring()
         while holder is not None:
             bell = nearby(to.database).bell(to.id)
-            if await to.database.transact(has_let_go, atomic=False):
+            has_let_go, has_jobs = await to.database.transact(look, atomic=False)
+            if has_let_go:
                 break
             await wait_for_key(to.database, to.id, bell, reads_log=False)
+    return has_jobs
 
 
 # The holder's side.

@@ -173,6 +173,8 @@ class Chat:
     async def stop(self, user: Id, id: Id, *, run_id: str | None = None) -> None:
         """Stop the thread's reply, in whichever process, and return once all of it has ended.
 
+        Its batch jobs are cancelled, as by `Bound.stop`.
+
         :param run_id: The reply's id, so that a late stop spares a newer one. It is the id of the
             assistant's message in the AI SDK, and the ``runId`` in AG-UI.
         """

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import trio
 
 from trio_agents._values.usage import NO_USAGE
-from trio_agents.store import Stopped, _mail, _minutes
+from trio_agents.store import Stopped, _minutes, _orphans
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_run import has_guard
 from trio_agents.store._chat_worker import POSTED, submitted
@@ -56,8 +56,9 @@ async def read_turns(
         with reading():
             encoder = Encoder(turn.steps)
         is_last, outline = before is None and turn is turns[-1], encoder.outline
-        is_stopped = is_last and now.state == "stopped"
-        # No holder was there to say that it had died, or was stopped while it waited.
+        is_stopped = now.state == "stopped" if is_last else bool(outline.waiting)
+        # No holder was there to say that it had died, or that it was stopped while it waited, as
+        # a later message also does.
         if not (is_last and is_busy) and (
             outline.ending is None or (is_stopped and outline.waiting)
         ):
@@ -141,6 +142,6 @@ async def is_newest(thread: Binding, standing: Standing, reply_id: str) -> bool:
 async def stop(thread: Binding, reply_id: str | None) -> None:
     standing = await _minutes.standing_of(thread.address)
     if reply_id is None:
-        await _mail.stop(thread.address, None)
+        await _orphans.stop(thread, None)
     elif await is_newest(thread, standing, reply_id):
-        await _mail.stop(thread.address, standing.run_id)
+        await _orphans.stop(thread, standing.run_id)
