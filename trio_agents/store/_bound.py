@@ -159,8 +159,7 @@ class Bound(Generic[In, Out]):
 
         :param run_id: With none, whatever holds the key or is unfinished, and all that is queued.
         """
-        await _mail.stop(self._binding.address, _checked(run_id))
-        await _orphans.cancel_jobs(self._binding)
+        await _orphans.stop(self._binding, _checked(run_id))
 
     async def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for a decision."""

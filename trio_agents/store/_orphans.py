@@ -20,15 +20,10 @@ from trio_agents.store._stored_run import StoredRun
 
 
 async def stop(binding: Binding, run_id: str | None) -> None:
-    """`Bound.stop`, for an edge."""
-    if await _mail.stop(binding.address, run_id):
-        await cancel_jobs(binding)
-
-
-async def cancel_jobs(binding: Binding) -> None:
-    """Those of a stopped run. The key forgets them, so if it is resumed they are sent again."""
+    """See `Bound.stop`. The key forgets its jobs, so if it is resumed they are sent again."""
     to = binding.address
-    if (snapshot := await binding.read(_left_by_a_stop)) is None:
+    has_jobs = await _mail.stop(to, run_id)
+    if not has_jobs or (snapshot := await binding.read(_left_by_a_stop)) is None:
         return
     earlier = binding.teller().earlier if binding.teller else ()
     await _ask_providers(to.key, snapshot, [binding.flow, *earlier])

@@ -156,7 +156,7 @@ class Store:
         before: Status | None = None,
         limit: int = 50,
     ) -> list[Status]:
-        """A page of statuses, newest first. It costs the same however many keys there are.
+        """A page of statuses, newest first. It costs the same however many keys have finished.
 
         :param owner: With none, everyone's keys are listed.
         :param before: The last status of the page before.

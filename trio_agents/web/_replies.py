@@ -14,7 +14,7 @@ import attrs
 from trio_agents import Session
 from trio_agents._asgi import AsgiClient, Message, Receive, Send
 from trio_agents._format import events
-from trio_agents.store import Busy, _mail, _minutes
+from trio_agents.store import Busy, _minutes, _orphans
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_worker import CARRYING_OUT_SECONDS, POSTED, ChatWorker, follow
 from trio_agents.store._nearby import WATCHED_SECONDS
@@ -292,7 +292,7 @@ class ServedPost(_Post):
                     raise Refused(409, _BUSY)
                 is_wanted = standing.is_watched or standing.was_woken
                 if is_posted and not (standing.is_held or is_wanted):
-                    await on_trio(_mail.stop, to, run_id)
+                    await on_trio(_orphans.stop, self._thread, run_id)
                 elif is_posted and not has_knocked:
                     has_knocked = True
                     afterwards.push_async_callback(
