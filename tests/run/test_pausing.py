@@ -115,6 +115,15 @@ async def test_what_is_on_its_way_up_is_work(name, middleware, autojump_clock):
         assert sorted(call.path[-1] for call in snapshot.pending) == ["beside", "last"]
 
 
+async def test_a_resumed_race_goes_on_with_each_racer_that_waits_for_a_person(autojump_clock):
+    slow = step("slow", "go", delay=3) >> gate("first")
+    flow = first_of(slow, gate("second"), step("third", "hedge"), stagger=2)
+    snapshot = stored(await paused(flow.run("go")))
+    assert (await paused(flow.run(snapshot))).pending == snapshot.pending
+    [call] = [call for call in snapshot.pending if call.path[-1] == "second"]
+    assert await flow(snapshot.approve(call.id)) == "ok"
+
+
 async def test_our_own_nurseries_pause_without_waiting(autojump_clock):
     items = step("items", ["x", "y", "z"])
     flow = fallback(gate("a"), step("never")) / deep(gate("b")) / (items >> gate("c").map(limit=2))

@@ -37,6 +37,7 @@ class Journal:
         self.budget = budget
         # Under each record, by their names, the loaded children that hold an approved call.
         self._approved: dict[Record, dict[str, list[Record]]] = {}
+        self._asked: Collection[str] = ()  # the snapshot's calls, decided or not
 
     def resume(self, snapshot: Snapshot) -> None:
         """Take over from the run that ``snapshot`` is of, and that ``root`` was loaded from."""
@@ -45,6 +46,7 @@ class Journal:
         self.id = contents.header.run
         self.owner = contents.header.owner
         self._input = Stored(contents.input)
+        self._asked = {*contents.decisions, *(call.id for call in contents.pending)}
         for call_id, given in contents.decisions.items():
             self.add_ruling(call_id, given)
         for job in contents.jobs:
@@ -121,6 +123,12 @@ class Journal:
             if children:
                 return each
         return None
+
+    def had_asked(self, record: Record) -> bool:
+        """Whether the replay has yet to come to ``record``, which had put a call to a person."""
+        if not self._asked or record.stage is not None:
+            return False
+        return any(self.key_of(each) in self._asked for each in record.walk())
 
     def is_above_approval(self, record: Record) -> bool:
         return record in self._approved

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -203,7 +204,7 @@ async def forum(here: Invocation, input: object, *, rounds: int) -> object:
 
 
 async def race(here: Invocation, input: object, *, racers: int, stagger: float) -> object:
-    record = here.record
+    record, journal = here.record, here.run.journal
     wins: dict[int, object] = {}
     errors: dict[int, Exception] = {}
     kept = keep(input) if stagger else None  # an earlier racer may change it
@@ -219,10 +220,13 @@ async def race(here: Invocation, input: object, *, racers: int, stagger: float) 
             errors[position] = error
 
     if not record.outputs:  # or else it was won before a crash
+        # These do not wait for their turn again, or the run could pause first, without their calls.
+        asked = [each.position for each in record.children.values() if journal.had_asked(each)]
+        begun = max(filter(None, asked), default=0) if stagger < math.inf else 0
         async with Branches(here.work) as branches:
             failures_used = 0
             for position in range(racers):
-                if position and stagger:
+                if position > begun and stagger:
                     with trio.move_on_after(stagger):
                         while len(errors) == failures_used:
                             await branches.next_end()
