@@ -1,5 +1,6 @@
 import asyncio
 import re
+import signal
 import sys
 
 import pytest
@@ -85,8 +86,10 @@ async def test_a_sandbox_may_hide_our_python_and_is_made_again_if_it_dies(tmp_pa
 
 
 @needs_sandbox
-@pytest.mark.parametrize("was_there", [True, False])
-async def test_a_file_that_is_saved_while_the_sandbox_is_up_is_hidden_too(tmp_path, was_there):
+@pytest.mark.parametrize(("was_there", "is_under_nohup"), [(True, False), (False, True)])
+async def test_a_file_that_is_saved_while_the_sandbox_is_up_is_hidden_too(
+    tmp_path, request, was_there, is_under_nohup
+):
     def save():
         for _ in range(2):
             (tmp_path / "draft").write_text("invented")
@@ -94,6 +97,9 @@ async def test_a_file_that_is_saved_while_the_sandbox_is_up_is_hidden_too(tmp_pa
 
     if was_there:
         save()
+    if is_under_nohup:
+        before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     sandbox = Sandbox(write=[tmp_path], hide=[tmp_path / ".env"])
     start = [shell("echo up; sleep 300", background=True), output(wait=20, until="up")]
     calls = [start, call("save"), shell("cat .env"), output(wait=20)]

@@ -267,6 +267,7 @@ def serve(door: int) -> None:
     prctl(PR_SET_NAME, b"keeper")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so none is left a zombie
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup, the keepers would not heed it
     host = os.getpid()
     with socket.socket(fileno=door) as orders:
         orders.send(b".")
