@@ -143,3 +143,17 @@ async def test_what_a_cancelled_call_had_done_is_in_the_next(autojump_clock):
 
     result = await hurried.run("one", approver=bool)
     assert texts(result.continuation) == ["one", "", None, "Sum up", "Summed up."]
+
+
+async def test_the_checkpoint_before_a_request_has_the_message_that_a_function_passed_on():
+    snapshots, before_request = [], []
+    inner = agent("inner", lambda request: before_request.append(snapshots[-1]) or "Hello.")
+
+    @stage(conversation=inner)
+    async def front(text):
+        return await inner(text.upper())
+
+    await front.run("hi", on_checkpoint=snapshots.append)
+    async with front.session(before_request[0]) as resumed:
+        pass
+    assert [message.text for message in resumed.continuation.messages] == ["HI"]

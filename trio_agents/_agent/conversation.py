@@ -124,6 +124,8 @@ class Conversation:
                 earlier = extended(earlier, [passed])
         self._record.set_state(AgentState(earlier, heard=before.heard))
         self._invocation.save_state()
+        if self.slot.record.parent is None:  # a run that is abandoned after a crash keeps it too
+            self._run.count_step()
 
     def passed_input(self, input: object) -> object:
         """``input`` as the ``message`` hooks let it in, for whatever else the model sees."""
