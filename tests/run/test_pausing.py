@@ -124,6 +124,12 @@ async def test_a_resumed_race_goes_on_with_each_racer_that_waits_for_a_person(au
     assert await flow(snapshot.approve(call.id)) == "ok"
 
 
+async def test_a_failure_that_is_replayed_starts_no_further_racer(autojump_clock):
+    second = gate("second") >> step("work", "second", delay=5)
+    flow = first_of(step("first", KeyError()), second, step("third", "hedge"), stagger=60)
+    assert await flow(approve_all(stored(await paused(flow.run("go"))))) == "second"
+
+
 async def test_our_own_nurseries_pause_without_waiting(autojump_clock):
     items = step("items", ["x", "y", "z"])
     flow = fallback(gate("a"), step("never")) / deep(gate("b")) / (items >> gate("c").map(limit=2))

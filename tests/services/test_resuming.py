@@ -65,6 +65,17 @@ async def test_a_run_pauses_and_is_collected_later(protocol, autojump_clock):
     assert len(fake.jobs) == len(fake.sources()) == 1 and not fake.leftovers()
 
 
+async def test_a_visit_collects_the_job_of_a_racer_that_started_late(autojump_clock):
+    @stage
+    async def dawdle(question):
+        await trio.sleep(30)
+        return question
+
+    slow, fast = FakeOpenAI(polls_to_end=999), FakeAnthropic(polls_to_end=2)
+    flow = first_of(dawdle >> analyst(slow).named("slow"), analyst(fast), stagger=20)
+    assert [(await to_the_end(flow, "q0")).output] == answers(1)
+
+
 @pytest.mark.parametrize("others", [[], [RequestLimit(concurrent=3)]])
 async def test_a_tool_loop_goes_a_turn_at_each_visit(vendor, others, autojump_clock):
     fake = vendor(tool_turns=2)

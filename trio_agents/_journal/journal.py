@@ -124,11 +124,11 @@ class Journal:
                 return each
         return None
 
-    def had_asked(self, record: Record) -> bool:
-        """Whether the replay has yet to come to ``record``, which had put a call to a person."""
-        if not self._asked or record.stage is not None:
+    def may_have_waited(self, record: Record) -> bool:
+        """Whether the replay has yet to come to ``record``, where a call or a job may be left."""
+        if record.stage is not None or not (self._asked or self.jobs):
             return False
-        return any(self.key_of(each) in self._asked for each in record.walk())
+        return bool(self.jobs) or any(self.key_of(each) in self._asked for each in record.walk())
 
     def is_above_approval(self, record: Record) -> bool:
         return record in self._approved

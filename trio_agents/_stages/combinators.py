@@ -220,15 +220,16 @@ async def race(here: Invocation, input: object, *, racers: int, stagger: float) 
             errors[position] = error
 
     if not record.outputs:  # or else it was won before a crash
-        # These do not wait for their turn again, or the run could pause first, without their calls.
-        asked = [each.position for each in record.children.values() if journal.had_asked(each)]
-        begun = max(filter(None, asked), default=0) if stagger < math.inf else 0
+        # These do not wait for their turn again, or the run could pause before it came to them.
+        earlier = list(record.children.values())
+        waited = [each.position or 0 for each in earlier if journal.may_have_waited(each)]
+        begun = max(waited, default=0) if stagger < math.inf else 0
+        failures_used = min(begun, sum(each.error is not None for each in earlier))
         async with Branches(here.work) as branches:
-            failures_used = 0
             for position in range(racers):
                 if position > begun and stagger:
                     with trio.move_on_after(stagger):
-                        while len(errors) == failures_used:
+                        while len(errors) <= failures_used:
                             await branches.next_end()
                         failures_used += 1
                     await trio.lowlevel.checkpoint_if_cancelled()
