@@ -206,6 +206,9 @@ class ChatUser(StoreUser):
 
     @property
     def is_resumed_by_others(self):
+        # A regeneration may still be waiting for the reply of a post that was cut off.
+        if self.scenario.is_served and self._post.rewinds and self.outcome in ("cut", "crashed"):
+            return True
         return not {"rival", "copy", "late copy", "second tab"}.isdisjoint(self.mishaps.allowed)
 
     async def _deliver(self, post):
