@@ -231,19 +231,6 @@ async def test_an_approval_outlasts_a_change_to_the_flow_that_lists_the_earlier_
     assert (said(await site.post(approval)), site.paid) == ("Done", [5])
 
 
-async def test_an_approval_that_a_new_message_abandoned_is_shown_as_given_up(site):
-    def has_buttons(messages):
-        return "approval-requested" in str(messages) or "'isPending': True" in str(messages)
-
-    site.serve_clerk(approvals=True)
-    approval = site.protocol.answer(await site.say("Pay"))
-    assert has_buttons(await history(site))
-    await site.say("No")
-    assert (await site.post(approval)).status == 409
-    for page in await history(site), await history(site, before="No"):
-        assert not has_buttons(page) and "The call did not finish." in str(page)
-
-
 @seldom_ag_ui_or_served
 async def test_a_new_message_first_carries_out_what_was_approved_for_an_earlier_flow(site):
     clerk = site.serve_clerk()

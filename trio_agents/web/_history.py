@@ -56,9 +56,8 @@ async def read_turns(
         with reading():
             encoder = Encoder(turn.steps)
         is_last, outline = before is None and turn is turns[-1], encoder.outline
-        is_stopped = now.state == "stopped" if is_last else bool(outline.waiting)
-        # No holder was there to say that it had died, or that it was stopped while it waited, as
-        # a later message also does.
+        is_stopped = is_last and now.state == "stopped"
+        # No holder was there to say that it had died, or was stopped while it waited.
         if not (is_last and is_busy) and (
             outline.ending is None or (is_stopped and outline.waiting)
         ):
