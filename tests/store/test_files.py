@@ -207,43 +207,43 @@ async def test_a_new_store_and_its_side_files_are_private(tmp_path, spelling):
     assert result.output == {"a.db": 0o600, "a.db-wal": 0o600, "a.db-shm": 0o600}
 
 
-@pytest.mark.parametrize("state", ["queued", "failed"])
-async def test_a_page_costs_the_same_however_long_the_queue_is(state):
+@contextlib.contextmanager
+def counting_steps():
+    """A store, and a list that grows with each step of SQLite's machine."""
     steps = []
     with engine_for("sqlite://", poolclass=sa.StaticPool) as engine:
         store = Store(engine)
         store._database.uses_threads = False
-
-        async def cost_with(numbers):
-            for number in numbers:
-                await store.bind(parrot(), str(number), owner="ann").submit("Hello")
-            steps.clear()
-            for owner in None, "ann":
-                assert len(await store.find(owner=owner, state=state, limit=3)) in (0, 3)
-            return len(steps)
-
         with engine.connect() as connection:
             connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+        yield store, steps
+
+
+@pytest.mark.parametrize("state", ["queued", "failed"])
+async def test_a_page_costs_the_same_however_long_the_queue_is(state):
+    async def cost_with(numbers):
+        for number in numbers:
+            await store.bind(parrot(), str(number), owner="ann").submit("Hello")
+        steps.clear()
+        for owner in None, "ann":
+            assert len(await store.find(owner=owner, state=state, limit=3)) in (0, 3)
+        return len(steps)
+
+    with counting_steps() as (store, steps):
         assert await cost_with(range(5)) * 1.3 > await cost_with(range(5, 50))
 
 
 @pytest.mark.parametrize("state", ["running", "interrupted", "queued", "failed", "paused", "idle"])
 async def test_a_page_costs_the_same_however_many_keys_were_stopped(state):
-    steps = []
-    with engine_for("sqlite://", poolclass=sa.StaticPool) as engine:
-        store = Store(engine)
-        store._database.uses_threads = False
+    async def cost_with(numbers):
+        for number in numbers:
+            job = store.bind(parrot(), str(number), owner="ann")
+            await job.submit("Hello")
+            await job.stop()
+        steps.clear()
+        for owner in None, "ann":
+            assert await store.find(owner=owner, state=state) == []
+        return len(steps)
 
-        async def cost_with(numbers):
-            for number in numbers:
-                job = store.bind(parrot(), str(number), owner="ann")
-                await job.submit("Hello")
-                await job.stop()
-            steps.clear()
-            for owner in None, "ann":
-                assert await store.find(owner=owner, state=state) == []
-            return len(steps)
-
-        with engine.connect() as connection:
-            connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+    with counting_steps() as (store, steps):
         assert await cost_with(range(2)) * 1.3 > await cost_with(range(2, 20))

@@ -41,6 +41,7 @@ from trio_agents._values.requests import Request
 from trio_agents._values.wording import is_the_users
 from trio_agents.store import _minutes
 from trio_agents.store._contents import has_unused_ruling
+from trio_agents.store._log import ending_of
 from trio_agents.store._mail import Address
 from trio_agents.store._minutes import Exchange, Step, index_name, row_name
 from trio_agents.store._rows import Writes
@@ -351,7 +352,7 @@ class ChatRun(StoredRun):
         if isinstance(self._last, Failed) and not isinstance(self._last.error, RunPaused):
             return await self.teller.tell(self._last)
         if snapshot is not None:
-            return await self.teller.tell(Paused(self.flow.name, (self.flow.name,), snapshot))
+            return await self.teller.tell(ending_of(self.flow, Paused, snapshot))
         if isinstance(self._last, Completed):
             return await self.teller.tell(self._last)
         return self.teller.cut(state == "stopped")
