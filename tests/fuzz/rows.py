@@ -136,5 +136,5 @@ TARGETS = {
     "letter": (delivered, letters),
     "minutes": (shown, minutes),
     "log": (logged, logs),
-    "cut": (transcribed, lambda: [find_cut([EARLIER + LATEST], LATEST, {})]),
+    "cut": (transcribed, lambda: [find_cut([EARLIER + LATEST], LATEST)[0]]),
 }

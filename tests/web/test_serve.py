@@ -2,16 +2,19 @@
 
 import contextlib
 import contextvars
+from unittest import mock
 
 import pytest
 import trio
 
+from tests.services.fakes import FakeOpenAI
+from tests.services.things import analyst
 from tests.support.helpers import agent
 from tests.web.browser import Browser, leaving_at
 from tests.web.site import heard, said, seldom_ag_ui, texts
 from trio_agents import Agent, CompositionError, Context, ToolCall, stage, tool
-from trio_agents.middleware import Guard
-from trio_agents.store import DatabaseFault, Store, _database
+from trio_agents.middleware import Guard, open_batch
+from trio_agents.store import DatabaseFault, Store, _database, _worker
 from trio_agents.store._lease import Lease
 from trio_agents.store._tables import KEYS
 from trio_agents.testing import ScriptedModel
@@ -489,3 +492,23 @@ async def test_mistakes_name_their_fix(site):
             await chat.serve().__aenter__()
     with pytest.raises(CompositionError, match="signed-in"):
         await chat.threads(None)
+
+
+@pytest.mark.parametrize("refusals", [0, 1, 2])
+async def test_a_job_that_cannot_be_cancelled_does_not_block_its_thread(
+    site, process, autojump_clock, caplog, monkeypatch, refusals
+):
+    fake = FakeOpenAI(polls_to_end=99)
+    flow = analyst(fake)
+    async with open_batch(gather=0) as batch, process(flow, middleware=[batch]).serve():
+        with trio.move_on_after(1):
+            await site.say("One")
+    await trio.sleep(5)
+    [job] = fake.jobs.values()
+    assert not job.cancelled  # a deploy has left it running, and nobody is watching
+    fake.fail("cancel", 403, times=refusals)
+    # So that the post comes before the worker has taken the reply up.
+    monkeypatch.setattr(_worker.Worker, "claim", mock.AsyncMock())
+    async with process(flow).serve():
+        assert said(await site.say("Two")) == "You asked: Two"
+    assert (job.cancelled, "Could not cancel" in caplog.text) == (refusals < 2, refusals == 2)

@@ -122,6 +122,7 @@ def _start(job: OpenJob, terms: Terms) -> None:
             await job.tend()
         finally:
             del jobs[job.id]
+            job.let_go.set()
 
     terms.tasks.start(tend)
     jobs[job.id] = job

@@ -117,6 +117,8 @@ class OpenJob(abc.ABC):
         self.submitted = trio.Event()
         """Set once a snapshot could find it again, or it has been ``decided``."""
         self.decided = trio.Event()
+        self.let_go = trio.Event()
+        """Set once its task has ended, and it is removed or left to a snapshot."""
         self._scope = trio.CancelScope()
 
     # For the requests

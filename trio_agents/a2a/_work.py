@@ -35,7 +35,6 @@ from trio_agents.a2a._wire import LastWord, Part
 from trio_agents.store import DatabaseFault, LeaseLost, Stopped, Store
 from trio_agents.store._bound import binding_of
 from trio_agents.store._log import Log, is_step
-from trio_agents.store._orphans import abandon_jobs
 from trio_agents.store._queue import Claim
 from trio_agents.store._tables import RUNS
 from trio_agents.store._worker import EdgeRun, ServedRun, Worker
@@ -117,7 +116,7 @@ class _TaskRun(EdgeRun):
         # After these, another process takes the run, or whoever stopped it sees to its jobs.
         spares = DatabaseFault | LeaseLost | Stopped
         if isinstance(self.ending, events.Failed) and not isinstance(self.ending.error, spares):
-            await abandon_jobs(self)
+            await self.abandon_jobs()
 
     def input_from(self, submitted: Any) -> object:
         return input_of(wire.read(json.loads(submitted), list[Part]), self.flow.accepts)
@@ -136,7 +135,7 @@ class _TaskRun(EdgeRun):
         to = self._service.under(self.claim.key).address
         await self._service.query(go_on, id=to.id)
         to.ring()
-        await abandon_jobs(self)
+        await self.abandon_jobs()
         return not await self._service.query(is_void, id=to.id, last=last, own=self.claim.number)
 
     def outcome(self, state: str, last: Any) -> tuple[str, events.Completed | None]:

@@ -145,6 +145,8 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
+        if order.is_new and self._found.state == "stopped":
+            await self.abandon_jobs()  # that a stop has left, or they would refuse every message
         self._turns.salvage(self.flow)
         copied = again = None
         if order.stamp is not None:

@@ -29,6 +29,7 @@ from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import CompositionError, ContinuationError
 from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
+from trio_agents.store import _jobs
 from trio_agents.store._contents import (
     ITEM,
     LETTER,
@@ -95,6 +96,7 @@ class Intake(Producer):
         self._database = database
         self._lease = lease or Lease(database, key)
         self._found = Found(None, None, {})  # without its rows
+        self._contents = KeyContents({}, flow)  # until the key has been taken
         self._number: int | None = None  # if it is a submitted run
         self._mailbox = Mailbox(self._lease.token)
         self._waiting: Waiting | None = None
@@ -114,6 +116,10 @@ class Intake(Producer):
 
     async def give_up(self) -> None:
         await self._lease.release_if_possible()
+
+    async def abandon_jobs(self) -> None:
+        """Cancel the key's batch jobs, for which nobody will come. The next commit forgets them."""
+        await _jobs.abandon(self._key, self._contents, [self.flow, *self.versions])
 
     async def _take(self) -> tuple[object, Options]:
         """Take the key, and return the input and the options for the flow."""

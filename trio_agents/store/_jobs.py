@@ -1,28 +1,36 @@
 """Cancelling the batch jobs of a run that is stopped.
 
 Only a model has the key to a provider. So a run's holder leaves its jobs to the `open_batch` block
-that is looking after them. What is left, as when nobody held the run, falls to `_orphans`.
+that is looking after them. The rest are cancelled with the models that the flow names.
 
 `_services` is imported only for a run that has jobs, since it brings every provider with it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
-import trio
-
+from trio_agents._agent.agent import AgentNode
+from trio_agents._format.parts import JobPart
+from trio_agents._format.snapshot import Snapshot
+from trio_agents._graph.node import Node
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Invocation
+from trio_agents._values.errors import CompositionError, ContinuationError
+from trio_agents.store._contents import JOB, KeyContents
+
+if TYPE_CHECKING:
+    from trio_agents._services.jobs import OpenJob
+
+Tended: TypeAlias = Mapping[str, "OpenJob"]
+"""A live view of the jobs that a block has yet to let go of."""
 
 
-def disown(root: Invocation) -> Collection[str]:
-    """Call this just before cancelling the run, or its block would spare the jobs that it found.
-
-    It gives a live view of the jobs that the block has yet to cancel.
-    """
+def disown(root: Invocation) -> Tended:
+    """Call this just before cancelling the run, or its block would spare the jobs that it found."""
     if not root.run.journal.jobs:
-        return ()
+        return {}
     from trio_agents._services.batch import Ledger
 
     tended = Ledger.of(Context(root)).jobs
@@ -31,6 +39,36 @@ def disown(root: Invocation) -> Collection[str]:
     return tended
 
 
-async def wait_until_gone(jobs: Collection[str]) -> None:
-    while jobs:  # noqa: ASYNC110, as the block has no event for it. Its clean-up is bounded.
-        await trio.sleep(0.05)
+async def wait_until_gone(jobs: Tended) -> None:
+    """The block's clean-up is bounded, and so this is."""
+    while jobs:
+        await next(iter(jobs.values())).let_go.wait()
+
+
+async def abandon(key: str, contents: KeyContents, flows: list[Node]) -> None:
+    """Cancel a key's jobs, and drop them from ``contents``. So a refusal is only logged."""
+    if not contents.rows.names(JOB):
+        return
+    from trio_agents._services.tasks import cleaning_up
+
+    with cleaning_up(lambda: "Could not cancel the batch jobs of a run that has ended"):
+        snapshot = contents.snapshot
+        assert snapshot is not None
+        contents.apply({JobPart(job).slot: None for job in snapshot.jobs})
+        await ask_providers(key, snapshot, flows)
+
+
+async def ask_providers(key: str, snapshot: Snapshot, nodes: list[Node]) -> None:
+    from trio_agents._services import jobs
+
+    for node in nodes:
+        inside = [*node.parts, *node.occupants.values(), *node.holders()]
+        nodes += [each for each in inside if each not in nodes]
+    try:
+        await jobs.cancel(snapshot, [n.spec.model for n in nodes if isinstance(n, AgentNode)])
+    except CompositionError as error:
+        raise ContinuationError(
+            f"The run under the key {key!r:.80} is stopped, but its batch jobs go on: {nodes[0]!r} "
+            "names no model that can cancel them. Call store.bind(agent, key).stop(), with the "
+            "agent that made them."
+        ) from error

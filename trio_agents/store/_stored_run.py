@@ -15,7 +15,6 @@ Meanwhile the new input, and whatever is sent after it, is stored as *waiting*.
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -33,7 +32,7 @@ from trio_agents._run.start import Start
 from trio_agents._values.approvals import InvalidDecision
 from trio_agents._values.continuation import EMPTY, Continuation
 from trio_agents._values.errors import AgentError, Blocked, ContinuationError
-from trio_agents._values.messages import Message, UserMessage
+from trio_agents._values.messages import UserMessage
 from trio_agents._values.usage import Usage
 from trio_agents.store import _jobs
 from trio_agents.store._contents import (
@@ -50,7 +49,7 @@ from trio_agents.store._lease import RUNNING_UNDER, Lease, stopped
 from trio_agents.store._log import ending_of, write_events
 from trio_agents.store._rows import Writes
 from trio_agents.store._tables import CUTS, MARK, id_of
-from trio_agents.store._transcript import Messages, find_cut
+from trio_agents.store._transcript import Histories, Messages
 from trio_agents.store._writer import UNUSED, RunEnd, Summary
 
 
@@ -69,13 +68,12 @@ class StoredRun(Intake):
         super().__init__(database, flow, key, order, lease)
         self._last: Completed | Failed | None = None
         self._stopping = trio.CancelScope()
-        self._ending_jobs: Collection[str] = ()
+        self._ending_jobs: _jobs.Tended = {}
         self._lingering: set[str] = set()
         self._summary: Summary | None = None  # the last that was committed
         self._title: str | None = None
         self._line: Start | None = None  # the run that is being performed
-        self._histories: list[Messages] = [()]  # the flow's, and then those of its other racers
-        self._cuts_made: dict[int, Message] = {}  # see `find_cut`
+        self._histories = Histories()
         self._unwritten: Writes = {}  # taken from the rows, for a commit that may be cancelled
         self._has_begun = False
         self._is_in_step = True  # false once the storing has failed
@@ -302,14 +300,12 @@ class StoredRun(Intake):
             slot = root.own_slot()
             every = [each.continuation.messages for each in slot.states_in(root.stage, slot.record)]
             histories = [messages, *(each for each in every if each is not messages)]
-            known = [*self._histories, (slot.given or EMPTY).messages]
-            for history in histories:
-                if cut := find_cut(known, history, self._cuts_made):
-                    self._contents.add_cut(cut)
-            self._histories = histories
+            for cut in self._histories.cuts_to(histories, (slot.given or EMPTY).messages):
+                self._contents.add_cut(cut)
         if self._title is None:
             # A conversation's input counts only once its guardrails have passed it.
-            self._title = title_of(self._histories[0], None if self.flow.converses else self.input)
+            input = None if self.flow.converses else self.input
+            self._title = title_of(self._histories.known[0], input)
 
     def _summarise(self, state: str) -> Summary:
         assert self._line is not None
@@ -350,7 +346,7 @@ class StoredRun(Intake):
         self._has_begun = False
 
     async def _perform_renewing(self, start: Start) -> Any:
-        self._line, self._histories = start, [()]
+        self._line, self._histories.known = start, [()]
         # Shielded, since a cancelled run may take long to stop, and holds the key until it has.
         renewing = trio.CancelScope(shield=True)
 

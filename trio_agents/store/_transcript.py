@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 import json
 import operator
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from typing import TypeAlias
 
@@ -52,14 +52,31 @@ def cut_row(number: int) -> str:
     return f"{CUTS}{number:09}"
 
 
-def find_cut(known: Sequence[Messages], later: Messages, made: dict[int, Message]) -> bytes | None:
-    """The row for what was rewritten on the way to ``later``, if anything was.
+class Histories:
+    """Those of a run's agents, as of its last checkpoint. In a race each agent has its own."""
 
-    ``known`` are the histories that it may have come from, the likeliest first. In a race each
-    agent has its own, and nobody knows yet whose cuts will count.
+    def __init__(self) -> None:
+        self.known: list[Messages] = [()]
+        """The flow's, and then those of its other racers."""
+        self._first_taken: dict[int, Message] = {}  # by the hash of each cut's row
 
-    ``made`` notes the run's cuts: for the hash of each, the first message that it took away. A
-    second racer may make the same cut again. It gets no row, or it could be undone twice.
+    def cuts_to(self, later: list[Messages], given: Messages) -> Iterator[bytes]:
+        """Move on to ``later``, and give a row for each rewrite. The run began from ``given``.
+
+        Nobody knows yet whose cuts will count. But a cut that a second racer makes again gets no
+        row, or it could be undone twice.
+        """
+        known, self.known = [*self.known, given], later
+        for row, first in filter(None, (find_cut(known, history) for history in later)):
+            if self._first_taken.get(hash(row)) is not first:
+                self._first_taken[hash(row)] = first
+                yield row
+
+
+def find_cut(known: Sequence[Messages], later: Messages) -> tuple[bytes, Message] | None:
+    """The row for what was rewritten on the way to ``later``, and the first message that went.
+
+    ``known`` are the histories that it may have come from, the likeliest first.
     """
     # Middleware keeps the very objects. Equal ones prove nothing, since users repeat themselves.
     if _shared(known[0], later, operator.is_) == len(known[0]):
@@ -83,10 +100,7 @@ def find_cut(known: Sequence[Messages], later: Messages, made: dict[int, Message
         while len(after) > fork + 1 and is_the_users(after[-1]) and after[-1] not in earlier:
             after = after[:-1]
     row = _row(before, after)
-    if made.get(hash(row)) is earlier[same]:
-        return None
-    made[hash(row)] = earlier[same]
-    return row
+    return None if row is None else (row, earlier[same])
 
 
 def find_cut_between_turns(earlier: Messages, later: Messages) -> bytes | None:

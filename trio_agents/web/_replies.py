@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 import attrs
 
-from trio_agents import Session
+from trio_agents import ContinuationError, ProviderError, Session
 from trio_agents._asgi import AsgiClient, Message, Receive, Send
 from trio_agents._format import events
 from trio_agents.store import Busy, _minutes, _orphans
@@ -292,7 +292,9 @@ class ServedPost(_Post):
                     raise Refused(409, _BUSY)
                 is_wanted = standing.is_watched or standing.was_woken
                 if is_posted and not (standing.is_held or is_wanted):
-                    await on_trio(_orphans.stop, self._thread, run_id)
+                    # These mean that it is stopped but still has jobs, which our run will see to.
+                    with contextlib.suppress(ProviderError, ContinuationError):
+                        await on_trio(_orphans.stop, self._thread, run_id)
                 elif is_posted and not has_knocked:
                     has_knocked = True
                     afterwards.push_async_callback(
