@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -30,15 +31,18 @@ def _resident():
 
 
 async def _measure(each):
-    """The memory after few items and after many, and the time for one."""
+    """The memory after few items and after many, and the time for one.
+
+    Each is the median of 20 readings, since the items in flight move it by a few megabytes.
+    """
     texts = (f"{number % 100} {number} {'word ' * 200}" for number in range(MANY))
-    sizes, count, began = [], 0, trio.current_time()
+    sizes, count, began = ([], []), 0, trio.current_time()
     async with each(texts, limit=32, budget=Budget(requests=1)) as results:
         async for _ in results:
             count += 1
-            if count in (FEW, MANY):
-                sizes.append(_resident())
-    return *sizes, (trio.current_time() - began) / MANY
+            if count % 250 == 0 and (FEW - 5000 < count <= FEW or count > MANY - 5000):
+                sizes[count > FEW].append(_resident())
+    return *map(statistics.median, sizes), (trio.current_time() - began) / MANY
 
 
 def bulk(origin):

@@ -12,7 +12,7 @@ from trio_agents import stage
 from trio_agents.store import Store
 
 RUNS_AT_ONCE = 20
-WARM_SECONDS, SECONDS = 2, 4
+SECONDS = 6
 SHORT_INTERVAL = 0.0001
 # What else goes on, and its numbers of tasks and of threads.
 LOADS = [
@@ -29,12 +29,13 @@ async def step(number: int) -> int:
 
 
 async def _runs_a_second(store, tasks, threads):
-    keys = itertools.count()
+    keys, done = itertools.count(), []
     stop = threading.Event()
 
     async def run_again_and_again():
         while True:
             await store.bind(step >> step >> step, f"key {next(keys)}").run(1)
+            done.append(trio.current_time())
 
     async def busy_task():
         while True:
@@ -51,10 +52,11 @@ async def _runs_a_second(store, tasks, threads):
         for _ in range(threads):
             nursery.start_soon(trio.to_thread.run_sync, busy_thread)
         try:
-            await trio.sleep(WARM_SECONDS)
-            first = next(keys)
-            await trio.sleep(SECONDS)
-            return (next(keys) - first - 1) / SECONDS
+            # The runs end in waves, as they share their commits. So count whole waves.
+            while len(done) < 3 * RUNS_AT_ONCE:  # noqa: ASYNC110
+                await trio.sleep(SECONDS)
+            counted = len(done) // RUNS_AT_ONCE * RUNS_AT_ONCE
+            return (counted - RUNS_AT_ONCE) / (done[counted - 1] - done[RUNS_AT_ONCE - 1])
         finally:
             stop.set()
             nursery.cancel_scope.cancel()
