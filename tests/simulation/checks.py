@@ -12,7 +12,7 @@ import trio
 from tests.simulation import flows
 from tests.simulation.machines import query
 from tests.simulation.models import INPUT_TOKENS, faults_in, results_in
-from tests.simulation.world import PASSWORD, RUDE, TRAIL, Broken
+from tests.simulation.world import PASSWORD, RUDE, TRAIL, Broken, sight_of
 from trio_agents import (
     BudgetExceeded,
     Completed,
@@ -89,6 +89,10 @@ def models_are_told_the_truth(scenario):
         so_far = [effect for effect in effects[ticket] if effect.began <= line]
         if result.text.startswith("Did "):
             is_true = result.text.startswith(f"Did {ticket}.") and any(e.finished for e in so_far)
+        elif result.text.startswith("Saw "):
+            is_true = result.text == sight_of(ticket) and world.verdicts.get(ticket)
+        elif result.text.startswith("The page could not"):
+            is_true = world.verdicts.get(ticket) is False
         elif result.text == NOT_RUN or "denied" in result.text:
             is_true = not effects[ticket]
         else:
@@ -152,6 +156,9 @@ def usage_is_what_was_counted(scenario, owner, usage):
         least, most = sum(map(_is_sure, calls)), math.inf
     fault = f"{owner} has made {usage.tool_calls} calls, and not {least} to {most}"
     world.expect(least <= usage.tool_calls <= most, fault)
+    if scenario.is_priced:
+        tokens = usage.input_tokens + usage.output_tokens
+        world.expect((usage.cost or 0) == tokens, f"{owner}'s {tokens} tokens cost {usage.cost}")
     by_model = sum(each.requests for each in usage.by_model.values())
     world.expect(by_model == usage.requests, f"{owner}'s models do not add up")
 
@@ -187,7 +194,8 @@ def budgets_hold(scenario):
             spent[effect.run] += latest[invocation]
             latest[invocation] = INPUT_TOKENS + effect.tokens
     most = max(spent.values(), default=0)
-    scenario.world.expect(most < (scenario.budget.tokens or math.inf), f"{most} tokens left room")
+    limit = scenario.budget.tokens or scenario.budget.cost or math.inf  # a token costs a dollar
+    scenario.world.expect(most < limit, f"{most} tokens left room")
 
 
 def errors_have_causes(scenario):

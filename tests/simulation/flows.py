@@ -24,6 +24,7 @@ from trio_agents import (
     tool,
     toolset,
 )
+from trio_agents.web import page_tool
 
 NONE, LAST, ALL = slice(0), slice(-1, None), slice(None)
 
@@ -58,7 +59,7 @@ _SHAPES = {
     "aggregate": Shape(2, NONE),
     "nursery": Shape(2, NONE),
 }
-_TOOLS = {"work": 5, "pay": 4, "confirm": 1, "query": 1, "edit": 1, "wait": 0.4}
+_TOOLS = {"work": 5, "pay": 4, "confirm": 1, "query": 1, "edit": 1, "look": 1.5, "wait": 0.4}
 _DELAYS = [0, 0, 0.1, 0.1, 0.3, 1]
 
 
@@ -185,7 +186,7 @@ def is_certain(part):
 def calls_are_effects(part):
     """Whether each tool call is one effect. A helper's is not, nor is one that asks first."""
     called = {name for each in part.walk() for turn in each.plan for name in turn}
-    return called <= _TOOLS.keys() - {"confirm"}
+    return called <= _TOOLS.keys() - {"confirm", "look"}
 
 
 def holds_conversation(part):
@@ -326,6 +327,8 @@ class Builder:
         async def wait(input: str, ctx: Context) -> str:
             return await act("wait", input, ctx, self._wait_for_the_application)
 
+        def look(input: str) -> str: ...
+
         @toolset
         async def database():
             async def query(input: str, ctx: Context) -> str:
@@ -343,6 +346,7 @@ class Builder:
             "pay": lambda: tool(pay, needs_approval=True),
             "confirm": lambda: confirm,
             "edit": lambda: tool(edit, sequential=True),
+            "look": lambda: page_tool(look),
             "wait": lambda: wait,
             "query": lambda: database,
             "helper": lambda: helpers[0].as_tool(name="helper"),

@@ -97,8 +97,8 @@ class Model:
         for tool in plan[turn]:
             world.tickets += 1
             order = f"{trail} {self.name} turn {turn} #{world.tickets}"
-            # A call that waits for approval is shown to the page, from any depth.
-            order += f" {SECRET}" * (self.is_inner and tool != "pay")
+            # A call that waits for the page is shown to it, from any depth.
+            order += f" {SECRET}" * (self.is_inner and tool not in ("pay", "look"))
             calls.append((tool, {} if tool.startswith("transfer_to_") else {"input": order}))
         return calls
 

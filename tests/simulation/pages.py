@@ -8,6 +8,8 @@ import json
 
 import attrs
 
+from tests.simulation.world import sight_of
+
 
 class Garbled(Exception):
     """The client would throw on this stream."""
@@ -22,7 +24,7 @@ class Page:
     ids: itertools.count
     messages: list = attrs.Factory(list)
     asked: dict = attrs.Factory(dict)
-    """The arguments of each call that waits, by the id of its approval."""
+    """The arguments of each call that waits, by the id of its approval, or else its own."""
     outcome: str = "cut"
     texts: dict = attrs.Factory(dict)
     """Those of the latest stream, by id."""
@@ -76,6 +78,10 @@ class AiSdkPage(Page):
                 part.update(
                     state="approval-responded", approval={"id": id, "approved": verdicts[id]}
                 )
+            elif verdicts.get(part.get("toolCallId")):
+                part.update(state="output-available", output=sight_of(part["input"]["input"]))
+            elif part.get("toolCallId") in verdicts:
+                part.update(state="output-error", errorText="It is dark.")
         return self._body("submit-message", self.messages[-1]["id"])
 
     def _shown(self, messages):
@@ -115,6 +121,8 @@ class AiSdkPage(Page):
             case ["tool", "input", "available"]:
                 calls[id].update(state="input-available", input=chunk["input"])
                 calls[id]["providerExecuted"] = chunk["providerExecuted"]
+                if not chunk["providerExecuted"]:
+                    self.asked[id] = chunk["input"]
             case ["tool", "output", how]:
                 calls[id].update(state=f"output-{how}", output=chunk.get("output"))
             case ["tool", "approval", "request"]:
@@ -139,15 +147,34 @@ class AgUiPage(Page):
         return self.say(id, text)
 
     def decide(self, verdicts):
+        if verdicts.keys() <= self._calls().keys():
+            self.messages += [self._result(*verdict) for verdict in verdicts.items()]
+            return self._body()
         resume = [
             {"interruptId": id, "status": "resolved", "payload": {"approved": is_approved}}
             for id, is_approved in verdicts.items()
         ]
         return self._body() | {"resume": resume}
 
+    def _result(self, id, has_worked):
+        result = {"id": f"result{next(self.ids)}", "role": "tool", "toolCallId": id}
+        if has_worked:
+            return result | {"content": sight_of(self.asked[id]["input"])}
+        return result | {"content": "It is dark.", "error": "It is dark."}
+
+    def _calls(self):
+        return {call["id"]: call for m in self.messages for call in m.get("toolCalls", ())}
+
     def _shown(self, messages):
         fields = "role", "content", "toolCalls", "toolCallId"
-        return {m["id"]: list(map(m.get, fields)) for m in messages if m["role"] != "activity"}
+        # If the staff have answered a call first, nothing can take the page's own result back.
+        answered = {m.get("toolCallId") for m in messages if m["id"].endswith("-by-server")}
+        return {
+            m["id"]: list(map(m.get, fields))
+            for m in messages
+            if m["role"] != "activity"
+            and not (m["id"].startswith("result") and m["toolCallId"] in answered)
+        }
 
     def _body(self):
         messages = _copy(self.messages)
@@ -155,7 +182,7 @@ class AgUiPage(Page):
 
     def _apply(self, chunk):
         kind, id = chunk["type"], chunk.get("toolCallId") or chunk.get("messageId")
-        calls = {call["id"]: call for m in self.messages for call in m.get("toolCalls", ())}
+        calls = self._calls()
         match kind.split("_"):
             case ["TEXT" | "REASONING", "MESSAGE", "START"]:
                 self._open[id] = {"id": id, "role": chunk["role"], "content": ""}
@@ -187,10 +214,13 @@ class AgUiPage(Page):
                 del self._open[chunk["stepName"]]
             case ["RUN", "FINISHED"]:
                 outcome = chunk.get("outcome", {})
-                for each in outcome.get("interrupts", ()):
-                    arguments = calls[each["toolCallId"]]["function"]["arguments"]
-                    self.asked[each["id"]] = json.loads(arguments)
-                outcomes = {"success": "completed", "interrupt": "paused"}
+                waiting = {id: id for id in outcome.get("pendingToolCallIds", ())}
+                waiting |= {
+                    each["id"]: each["toolCallId"] for each in outcome.get("interrupts", ())
+                }
+                for name, id in waiting.items():
+                    self.asked[name] = json.loads(calls[id]["function"]["arguments"])
+                outcomes = {"success": "paused" if waiting else "completed", "interrupt": "paused"}
                 self._end(outcomes.get(outcome.get("type"), "failed"))
             case ["RUN", "ERROR"]:
                 self.outcome = "failed"

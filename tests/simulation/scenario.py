@@ -20,8 +20,10 @@ from tests.simulation.ways import SessionUser, StoreUser
 from tests.simulation.world import PASSWORD, RUDE, Broken, Endless, World
 from tests.support.helpers import no_task_left
 from trio_agents import Budget, ProviderError
-from trio_agents.middleware import Blocked, Compaction, Guard
+from trio_agents._services import prices
+from trio_agents.middleware import Blocked, Compaction, Guard, Prices
 from trio_agents.store import _database
+from trio_agents.web._page_tool import is_the_pages
 
 WAYS = {
     "session": SessionUser,
@@ -34,6 +36,7 @@ _SHARES = 5, 2, 1, 1, 1  # a session takes a fifth of the time of a served chat
 _SHOWN = "protocol", "is_guarded", "has_view", "compacts", "budget", "has_quota", "reshapes"
 _LONGEST_SECONDS = 3000
 _SHORT_HISTORY = 40
+_A_DOLLAR_A_TOKEN = {"input_mtok": 10**6, "output_mtok": 10**6}
 
 
 class Scenario:
@@ -61,7 +64,11 @@ class Scenario:
         if dice.random() < 0.15:
             requests, calls = dice.randint(1, 6), dice.randint(1, 6)
             counted = Budget(requests=requests, tool_calls=calls)
-            self.budget = dice.choice([counted, counted, Budget(tokens=requests + calls)])
+            measured = Budget(**{dice.choice(["tokens", "cost"]): requests + calls})
+            self.budget = dice.choice([counted, measured])
+        self.is_priced = bool(self.budget and self.budget.cost)
+        if self.is_priced:
+            prices._load()  # or a thread would, and meanwhile the clock would jump to the end
         self.has_quota = self.has_store and dice.random() < 0.1
         self.reshapes = self.is_served and dice.random() < 0.3
         """Whether a deploy brings a flow of another shape."""
@@ -175,13 +182,17 @@ class Scenario:
         if self.compacts:
             summary = Summariser(self, process) if "summary" in self.compacts else None
             middleware.append(Compaction(80, summary=summary))
+        if self.is_priced:
+            names = [Summariser.name, *(part.name for part in self.design.walk())]
+            middleware.append(Prices(dict.fromkeys(names, _A_DOLLAR_A_TOKEN)))
         if self.has_quota:
             middleware.append(process.store.quota(Budget(requests=1000), per="month"))
         return {"middleware": middleware, "budget": self.budget}
 
     async def _approve(self, call):
         await trio.sleep(0.2)
-        return self.world.random.choice([self.world.verdict(call.arguments), None])
+        verdict = self.world.random.choice([self.world.verdict(call.arguments), None])
+        return None if verdict and is_the_pages(call) else verdict
 
 
 def _refuse_the_rude(text):

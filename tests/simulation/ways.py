@@ -14,7 +14,7 @@ import trio
 
 from tests.simulation import checks, flows
 from tests.simulation.machines import LEASE
-from tests.simulation.world import ANNOUNCED, RUDE, Note, subject_of
+from tests.simulation.world import ANNOUNCED, RUDE, Note, sight_of, subject_of
 from trio_agents import (
     Completed,
     Continuation,
@@ -28,6 +28,7 @@ from trio_agents import (
 from trio_agents._format.snapshot import contents_of
 from trio_agents._values import callbacks
 from trio_agents.store import Busy, DatabaseFault, LeaseLost
+from trio_agents.web._page_tool import is_the_pages
 
 OUTCOMES = {Completed: "completed", Paused: "paused", Failed: "failed", type(None): "cut"}
 _ANNOUNCEMENTS = {RequestStarted: "request", ToolStarted: "tool"}
@@ -196,6 +197,14 @@ def _absorbing_the_ending(session):
             raise
 
 
+def _decided(holder, call, is_approved):
+    """``holder`` is a snapshot or a key. Whoever decides a page's tool stands in for the page."""
+    if is_approved and is_the_pages(call):
+        [field] = call.arguments["schema"]["required"]
+        return holder.answer(call.id, {field: sight_of(call.arguments["question"])})
+    return holder.approve(call.id) if is_approved else holder.deny(call.id)
+
+
 def through_json(value):
     return type(value).from_jsonable(json.loads(json.dumps(value.to_jsonable())))
 
@@ -241,8 +250,7 @@ class SessionUser(User):
 
     async def decide(self, task):
         for call, is_approved in self.some_of(self._snapshot.pending):
-            snapshot = self._snapshot
-            self._snapshot = snapshot.approve(call.id) if is_approved else snapshot.deny(call.id)
+            self._snapshot = _decided(self._snapshot, call, is_approved)
 
     async def transcript(self):
         return [*self._after.messages, *self._after.unheard]
@@ -336,8 +344,8 @@ class StoreUser(User):
         async def decide(process, nursery):
             bound = self.bound(process)
             for call, is_approved in self.some_of(await bound.pending()):
-                await (bound.approve if is_approved else bound.deny)(call.id)
-                self.note_decision(call.arguments, is_approved)
+                await _decided(bound, call, is_approved)
+                self.note_decision(call, is_approved)
                 decided.append(call)
             return "done deciding"
 
@@ -345,11 +353,11 @@ class StoreUser(User):
         await self.attempt(decide)
         return bool(decided)
 
-    def note_decision(self, arguments, is_approved):
-        subject = subject_of(arguments.get("input") or arguments["question"])
+    def note_decision(self, call, is_approved):
+        subject = subject_of(call.arguments.get("input") or call.arguments["question"])
         line = self.world.log(self.name, f"{'approves' if is_approved else 'denies'} {subject}")
-        if is_approved and subject.startswith("#"):
-            self.world.approvals.append((self.name, subject, "question" in arguments, line))
+        if is_approved and subject.startswith("#") and not is_the_pages(call):
+            self.world.approvals.append((self.name, subject, call.is_question, line))
 
     async def transcript(self):
         bound = self.bound(self.scenario.some_process())

@@ -220,3 +220,8 @@ def subject_of(text):
     """The ticket in ``text`` or, if it has none, all of it."""
     ticket = TICKET.search(text)
     return ticket[0] if ticket else text
+
+
+def sight_of(text):
+    """What a page answers to the call of ``look`` whose ticket is in ``text``."""
+    return f"Saw {subject_of(text)}."
