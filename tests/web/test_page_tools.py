@@ -90,3 +90,20 @@ def test_it_needs_a_return_type_and_takes_a_tools_options():
     def beep() -> None: ...
 
     assert page_tool(tool(beep, name="ring")).name == "ring"
+
+
+@outside_serve
+async def test_a_tab_cannot_decide_in_a_reply_that_another_has_regenerated(site):
+    """The calls stay, since one of them has begun, but the tab does not know their new ids."""
+    pay = tool(lambda: site.paid.append(5), name="pay", needs_approval=True)
+    calls = [ToolCall("locate", {"digits": 2}), ToolCall("pay")]
+    site.serve(agent("guide", calls, "Here", tools=[locate, pay]), approvals=True)
+    first = await site.say("Hi")
+    second = await site.post(site.protocol.regenerate("Hi"))
+    assert site.protocol.asked(first.events) == site.protocol.asked(second.events)
+    assert ((await site.post(site.protocol.answer(first))).status, site.paid) == (409, [])
+    if site.protocol.name == "ai-sdk":  # in which a result comes with its call
+        [look, *_] = [event["toolCallId"] for event in first.events if "toolCallId" in event]
+        assert (await site.post(result(site, look, [1.5]))).status == 409
+    assert ((await site.post(site.protocol.answer(second))).status, site.paid) == (200, [5])
+    assert (await site.post(site.protocol.answer(first))).status == 409

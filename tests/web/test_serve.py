@@ -2,19 +2,16 @@
 
 import contextlib
 import contextvars
-from unittest import mock
 
 import pytest
 import trio
 
-from tests.services.fakes import FakeOpenAI
-from tests.services.things import analyst
 from tests.support.helpers import agent
 from tests.web.browser import Browser, leaving_at
 from tests.web.site import heard, said, seldom_ag_ui, texts
 from trio_agents import Agent, CompositionError, Context, ToolCall, stage, tool
-from trio_agents.middleware import Guard, open_batch
-from trio_agents.store import DatabaseFault, Store, _database, _worker
+from trio_agents.middleware import Guard
+from trio_agents.store import DatabaseFault, Store, _database
 from trio_agents.store._lease import Lease
 from trio_agents.store._tables import KEYS
 from trio_agents.testing import ScriptedModel
@@ -494,21 +491,13 @@ async def test_mistakes_name_their_fix(site):
         await chat.threads(None)
 
 
-@pytest.mark.parametrize("refusals", [0, 1, 2])
-async def test_a_job_that_cannot_be_cancelled_does_not_block_its_thread(
-    site, process, autojump_clock, caplog, monkeypatch, refusals
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_a_stop_is_not_logged_as_a_failure(
+    site, process, autojump_clock, talker, caplog, is_served
 ):
-    fake = FakeOpenAI(polls_to_end=99)
-    flow = analyst(fake)
-    async with open_batch(gather=0) as batch, process(flow, middleware=[batch]).serve():
-        with trio.move_on_after(1):
-            await site.say("One")
-    await trio.sleep(5)
-    [job] = fake.jobs.values()
-    assert not job.cancelled  # a deploy has left it running, and nobody is watching
-    fake.fail("cancel", 403, times=refusals)
-    # So that the post comes before the worker has taken the reply up.
-    monkeypatch.setattr(_worker.Worker, "claim", mock.AsyncMock())
-    async with process(flow).serve():
-        assert said(await site.say("Two")) == "You asked: Two"
-    assert (job.cancelled, "Could not cancel" in caplog.text) == (refusals < 2, refusals == 2)
+    chat = process(talker)
+    async with chat.serve() if is_served else contextlib.nullcontext(), trio.open_nursery() as tabs:
+        tabs.start_soon(site.say, "Hi")
+        await trio.sleep(1)
+        await chat.stop("ada", "t")
+    assert (await state(chat), caplog.messages) == ("stopped", [])

@@ -145,13 +145,13 @@ class ChatRun(StoredRun):
 
     async def _prepare(self) -> None:
         order, teller = self._order, self.teller
-        if order.is_new and self._found.state == "stopped":
-            await self.abandon_jobs()  # that a stop has left, or they would refuse every message
         self._turns.salvage(self.flow)
         copied = again = None
         if order.stamp is not None:
             copied = self._turns.repeated(order.turn, order.input, order.stamp)
             again = self._turns.labelled(order.turn) if copied is None else copied
+            if order.is_new and copied is None:
+                await self.abandon_jobs()  # or they would refuse every message of the page's
         number = self._turn_number = self._turns.last if again is None else again
         is_resumed = not order.is_new or copied is not None
         snapshot = self._contents.snapshot if is_resumed else None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import trio
 
 from trio_agents._format.snapshot import Snapshot, contents_of
 from trio_agents._run.context import current_invocation
@@ -32,6 +33,7 @@ from trio_agents._values.usage import Usage
 from trio_agents.store import _jobs
 from trio_agents.store._contents import (
     ITEM,
+    JOB,
     LETTER,
     RESULT,
     WAITING,
@@ -118,8 +120,18 @@ class Intake(Producer):
         await self._lease.release_if_possible()
 
     async def abandon_jobs(self) -> None:
-        """Cancel the key's batch jobs, for which nobody will come. The next commit forgets them."""
-        await _jobs.abandon(self._key, self._contents, [self.flow, *self.versions])
+        """Cancel the key's batch jobs, for which nobody will come. It is shielded.
+
+        If a provider refuses, that is logged, and the next commit forgets them all the same.
+        """
+        gone = dict.fromkeys(self._contents.rows.names(JOB))
+        if not gone or not await _jobs.abandon(self._contents, [self.flow, *self.versions]):
+            return
+        if self._before is not None and self._lease.is_held:
+            # At once and for good, or a run that is put back would wait for them.
+            self._before = {name: row for name, row in self._before.items() if name not in gone}
+            with trio.CancelScope(shield=True):
+                await self._lease.commit(gone)
 
     async def _take(self) -> tuple[object, Options]:
         """Take the key, and return the input and the options for the flow."""

@@ -17,8 +17,8 @@ from trio_agents._format.snapshot import Snapshot
 from trio_agents._graph.node import Node
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Invocation
-from trio_agents._values.errors import CompositionError, ContinuationError
-from trio_agents.store._contents import JOB, KeyContents
+from trio_agents._values.errors import CompositionError
+from trio_agents.store._contents import KeyContents
 
 if TYPE_CHECKING:
     from trio_agents._services.jobs import OpenJob
@@ -45,20 +45,22 @@ async def wait_until_gone(jobs: Tended) -> None:
         await next(iter(jobs.values())).let_go.wait()
 
 
-async def abandon(key: str, contents: KeyContents, flows: list[Node]) -> None:
-    """Cancel a key's jobs, and drop them from ``contents``. So a refusal is only logged."""
-    if not contents.rows.names(JOB):
-        return
+async def abandon(contents: KeyContents, flows: list[Node]) -> bool:
+    """Drop a key's jobs from ``contents``, and say if they were cancelled. If not, it is logged."""
     from trio_agents._services.tasks import cleaning_up
 
-    with cleaning_up(lambda: "Could not cancel the batch jobs of a run that has ended"):
-        snapshot = contents.snapshot
-        assert snapshot is not None
-        contents.apply({JobPart(job).slot: None for job in snapshot.jobs})
-        await ask_providers(key, snapshot, flows)
+    snapshot = contents.snapshot
+    assert snapshot is not None
+    contents.apply({JobPart(job).slot: None for job in snapshot.jobs})
+    names = ", ".join(f"{job.remote_id or job.id} at {job.provider}" for job in snapshot.jobs)
+    with cleaning_up(lambda: f"Could not cancel the batch jobs {names}, which now have no run"):
+        await ask_providers(snapshot, flows)
+        return True
+    return False
 
 
-async def ask_providers(key: str, snapshot: Snapshot, nodes: list[Node]) -> None:
+async def ask_providers(snapshot: Snapshot, nodes: list[Node]) -> None:
+    """Raises `CompositionError` if none of ``nodes`` names a model at a job's provider."""
     from trio_agents._services import jobs
 
     for node in nodes:
@@ -67,8 +69,4 @@ async def ask_providers(key: str, snapshot: Snapshot, nodes: list[Node]) -> None
     try:
         await jobs.cancel(snapshot, [n.spec.model for n in nodes if isinstance(n, AgentNode)])
     except CompositionError as error:
-        raise ContinuationError(
-            f"The run under the key {key!r:.80} is stopped, but its batch jobs go on: {nodes[0]!r} "
-            "names no model that can cancel them. Call store.bind(agent, key).stop(), with the "
-            "agent that made them."
-        ) from error
+        raise CompositionError(f"{nodes[0]!r} names no model that can cancel them.") from error

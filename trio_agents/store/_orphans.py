@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 
 from trio_agents._format.snapshot import Snapshot
+from trio_agents._values.errors import CompositionError, ContinuationError
 from trio_agents.store import _jobs, _mail
 from trio_agents.store._binding import Binding
 from trio_agents.store._contents import JOB, KeyContents, job_row
@@ -17,7 +18,13 @@ async def stop(binding: Binding, run_id: str | None) -> None:
     if not has_jobs or (snapshot := await binding.read(_left_by_a_stop)) is None:
         return
     earlier = binding.teller().earlier if binding.teller else ()
-    await _jobs.ask_providers(to.key, snapshot, [binding.flow, *earlier])
+    try:
+        await _jobs.ask_providers(snapshot, [binding.flow, *earlier])
+    except CompositionError as error:
+        raise ContinuationError(
+            f"The run under the key {to.key!r:.80} is stopped, but its batch jobs go on: {error} "
+            "Call store.bind(agent, key).stop(), with the agent that made them."
+        ) from error
 
     def forget(connection: sa.Connection) -> None:
         drop = "DELETE FROM $rows WHERE key_id = :id AND name IN :names"

@@ -69,7 +69,9 @@ class AgUi(Speller):
                 "there is `resume`.",
             )
         texts = [each.get("content") for each in reply if each.get("role") != "tool"]
-        return ChatPost(thread, verdicts, run, posts.length_of(texts))
+        made = [call for each in reply for call in posts.objects(each.get("toolCalls"))]
+        calls = [str(call.get("id")) for call in made]
+        return ChatPost(thread, verdicts, run, posts.length_of(texts), calls=calls)
 
     @staticmethod
     def question(id: str, parts: list[Any]) -> Json:

@@ -56,6 +56,7 @@ class AiSdk(Speller):
             posts.read_id(message.get("id"), "The message's id"),  # so that the reply goes on in it
             posts.length_of(part.get("text") for part in parts),
             {str(part.get("toolCallId") or part.get("sourceId")) for part in whole},
+            calls=[str(part["toolCallId"]) for part in parts if "toolCallId" in part],
         )
 
     @staticmethod

@@ -287,6 +287,11 @@ def what_stands(steps: Sequence[Step]) -> Steps:
             yield name, id, *fields
 
 
+def is_call_id(id: str) -> bool:
+    """Whether it looks like one that we have given to a model's call."""
+    return bool(re.fullmatch(rf"[0-9a-f]{{{2 * _HALF}}}(-\d+)?", id))
+
+
 def _digest(seed: str, path: Path, call_id: str | None) -> str:
     unnumbered = tuple([re.sub(r"#\d+$", "", segment) for segment in path])
     halves = [hashlib.sha256((seed + ascii((way, call_id))).encode()) for way in (unnumbered, path)]

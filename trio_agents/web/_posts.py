@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -68,6 +68,8 @@ class ChatPost:
     """How much text the page has of the reply that is to go on."""
     shown: Collection[str] = ()
     """The ids of its calls and sources there."""
+    calls: Sequence[str] = attrs.field(default=(), kw_only=True)
+    """The ids of the calls in the reply whose calls it decides."""
     origin: str | None = attrs.field(default=None, kw_only=True)
     """With the action, this tells a copy of the post from a new one. ``None`` if nothing can."""
     regenerates: bool = attrs.field(default=False, kw_only=True)

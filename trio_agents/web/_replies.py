@@ -14,7 +14,7 @@ import attrs
 from trio_agents import ContinuationError, ProviderError, Session
 from trio_agents._asgi import AsgiClient, Message, Receive, Send
 from trio_agents._format import events
-from trio_agents.store import Busy, _minutes, _orphans
+from trio_agents.store import Busy, Stopped, _minutes, _orphans
 from trio_agents.store._binding import Binding
 from trio_agents.store._chat_worker import CARRYING_OUT_SECONDS, POSTED, ChatWorker, follow
 from trio_agents.store._nearby import WATCHED_SECONDS
@@ -232,6 +232,7 @@ class _Post(_Reply):
             raise Refused(415, _FORM)  # a browser would send it for another site, without asking us
         facts = {
             "reply": post.reply_id,
+            "calls": post.calls,
             "verdicts": [attrs.astuple(each, recurse=False) for each in post.verdicts],
         }
         if isinstance(action := post.action, NewMessage):
@@ -343,7 +344,7 @@ class OwningPost(_Post):
             self._client.set_grace(CARRYING_OUT_SECONDS)
         stored.has_left = lambda: self._client.is_gone
         with contextlib.ExitStack() as afterwards:
-            async with session_block(session, key) as reader:
+            async with session_block(session, key, unlogged=(Stopped,)) as reader:
                 try:
                     await self._relay(reader)
                 finally:

@@ -87,8 +87,10 @@ class JsonList(list[dict[str, Any]]):
 
 
 @contextlib.asynccontextmanager
-async def session_block(session: Session[Any], key: str | None = None) -> AsyncIterator[Reader]:
-    """Enter it on either loop. Its ending is for the caller to send, and so is not raised."""
+async def session_block(
+    session: Session[Any], key: str | None = None, unlogged: tuple[type[Exception], ...] = ()
+) -> AsyncIterator[Reader]:
+    """Enter it on either loop. Its ending is for the caller to send, so it is not raised."""
     try:
         async with session if trio.lowlevel.in_trio_task() else bridged.bridge(session) as reader:
             yield reader
@@ -96,8 +98,9 @@ async def session_block(session: Session[Any], key: str | None = None) -> AsyncI
         if not _is_ending(error, session.ending):
             raise
     finally:
-        if isinstance(session.ending, events.Failed):
-            where, last = "" if key is None else f" under the key {key!r}", session.ending
+        last = session.ending
+        if isinstance(last, events.Failed) and not isinstance(last.error, unlogged):
+            where = "" if key is None else f" under the key {key!r}"
             _LOG.error("The run of %r%s failed", last.agent, where, exc_info=last.error)
 
 

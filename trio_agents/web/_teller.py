@@ -22,7 +22,14 @@ from trio_agents.aio._crossing import CALLER
 from trio_agents.store import Stopped
 from trio_agents.store._minutes import Exchange
 from trio_agents.store._turns import Outdated
-from trio_agents.web._encoder import RUN_CUT, RUN_FAILED, RUN_STOPPED, Encoder, what_stands
+from trio_agents.web._encoder import (
+    RUN_CUT,
+    RUN_FAILED,
+    RUN_STOPPED,
+    Encoder,
+    is_call_id,
+    what_stands,
+)
 from trio_agents.web._page_tool import checked_answer, is_the_pages
 from trio_agents.web._posts import Refused, Verdict, new_id
 from trio_agents.web._screen import WORD, PageScreen, View, first_cause, redact
@@ -74,6 +81,8 @@ class PageTeller:
         """Called under the thread's lease, so that of two equal posts only one finds the pause."""
         outline = Outline(steps)
         verdicts = _by_pending_id(post, outline)
+        if _is_about_another_reply(post, outline):
+            raise Refused(409, "This reply has been replaced. Reload the page.")
         if not verdicts:
             raise Refused(400, "No tool of the page's is waiting for that result.")
         if paused is not None and (calls := [c for c in paused.pending if c.id in verdicts]):
@@ -93,7 +102,8 @@ class PageTeller:
     @staticmethod
     def has_asked(post: Any, steps: list[Step]) -> bool:
         outline = Outline(steps)
-        return not outline.asked.keys().isdisjoint(_by_pending_id(post, outline))
+        has_asked = not outline.asked.keys().isdisjoint(_by_pending_id(post, outline))
+        return has_asked and not _is_about_another_reply(post, outline)
 
     def _decided(self, paused: Snapshot, call: PendingCall, verdict: Verdict) -> Snapshot:
         if is_the_pages(call) != (verdict.result_id is not None):
@@ -216,6 +226,15 @@ def _by_pending_id(post: Any, outline: Outline) -> dict[str, Verdict]:
     verdicts = [Verdict(*fields) for fields in post["verdicts"]] if post else []
     decisions = {each.id: each for each in verdicts if each.result_id is None}
     return decisions | {pages[v.id]: v for v in verdicts if v.result_id and v.id in pages}
+
+
+def _is_about_another_reply(post: Any, outline: Outline) -> bool:
+    """A regeneration may ask for the same decisions again, but gives their calls new ids."""
+    shown = set(post["calls"])
+    decided = [outline.asked[id].id for id in _by_pending_id(post, outline) if id in outline.asked]
+    if decided:
+        return shown.isdisjoint(decided) and any(map(is_call_id, shown))
+    return any(is_call_id(id) and id not in outline.every for id in shown)
 
 
 def _decision_in(verdict: Verdict | None) -> dict[str, Any] | None:
