@@ -41,7 +41,9 @@ async def _measure(each):
         async for _ in results:
             count += 1
             if count % 250 == 0 and (FEW - 5000 < count <= FEW or count > MANY - 5000):
+                paused = trio.current_time()
                 sizes[count > FEW].append(_resident())
+                began += trio.current_time() - paused
     return *map(statistics.median, sizes), (trio.current_time() - began) / MANY
 
 

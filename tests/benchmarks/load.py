@@ -102,13 +102,8 @@ async def _latency(origin):
     ]
     tree = parallel(*teams)
     tls = ssl.create_default_context()
-    ours, bare = [], []
-    for _ in range(TREES):
-        # A full collection takes as long as either, and by chance would fall in one side's worst.
-        gc.collect()
-        ours.append(await _cancel(tree, 100))
-        gc.collect()
-        bare.append(await _cancel_bare(url, 100, tls))
+    samples = [(await _cancel(tree, 100), await _cancel_bare(url, 100, tls)) for _ in range(TREES)]
+    ours, bare = zip(*samples, strict=True)
     row("Cancel 100 streams of bare httpx2", bare, None)
     row("Cancel a tree of 100 agents", ours, None)
     median = statistics.median(ours) / statistics.median(bare)

@@ -12,7 +12,7 @@ from trio_agents import stage
 from trio_agents.store import Store
 
 RUNS_AT_ONCE = 20
-SECONDS = 6
+SECONDS, MOST_SECONDS = 6, 300
 SHORT_INTERVAL = 0.0001
 # What else goes on, and its numbers of tasks and of threads.
 LOADS = [
@@ -53,8 +53,9 @@ async def _runs_a_second(store, tasks, threads):
             nursery.start_soon(trio.to_thread.run_sync, busy_thread)
         try:
             # The runs end in waves, as they share their commits. So count whole waves.
-            while len(done) < 3 * RUNS_AT_ONCE:  # noqa: ASYNC110
-                await trio.sleep(SECONDS)
+            with trio.fail_after(MOST_SECONDS):
+                while len(done) < 3 * RUNS_AT_ONCE:  # noqa: ASYNC110
+                    await trio.sleep(SECONDS)
             counted = len(done) // RUNS_AT_ONCE * RUNS_AT_ONCE
             return (counted - RUNS_AT_ONCE) / (done[counted - 1] - done[RUNS_AT_ONCE - 1])
         finally:
