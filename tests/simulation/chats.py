@@ -17,6 +17,7 @@ from trio_agents.web import Chat, redact
 PAGES = {page.protocol: page for page in (AiSdkPage, AgUiPage)}
 LINGER = 1
 _NOTICING_SECONDS = 3
+_MAY_CHANGE_A_REPLY = "regeneration", "edit", "second tab", "cancel", "crash", "stop"
 _SCOPE = {"type": "http", "method": "POST", "headers": []}
 
 
@@ -257,6 +258,8 @@ class ChatUser(StoreUser):
         if status not in (200, None):
             self.world.log(self.name, f"gets {status}: {text}")
             self.world.expect(status == 409, f"a post got {status}")
+            is_stale = not self.mishaps.happened.isdisjoint(_MAY_CHANGE_A_REPLY)
+            self.world.expect(is_stale or "has changed" not in text, "a page was taken for stale")
             return "busy" if "busy" in text else "refused"
         is_whole = status and process.is_alive and not gone.is_set()
         self.world.expect(not is_whole or page.outcome != "cut", "a stream has no last event")

@@ -26,6 +26,12 @@ def fake():
     return FakeOpenAI(polls_to_end=6)
 
 
+@stage
+async def first(text: str) -> str:
+    """A step that is committed before an agent, or its guard, has the input."""
+    return text
+
+
 @contextlib.asynccontextmanager
 async def batching(site, flow):
     async with open_batch(gather=0) as batch:
@@ -109,10 +115,6 @@ async def test_a_run_that_is_put_back_no_longer_owns_a_cancelled_job(site, fake,
     def refuse(text):
         raise Blocked("No.")
 
-    @stage
-    async def first(text: str) -> str:  # so that there is a checkpoint before the guard
-        return text
-
     job = await leave_a_job(site, fake, flow := first >> analyst(fake), "stopped")
     site.serve(flow, middleware=[Guard(input=refuse)])
     await site.say("Two")
@@ -131,3 +133,10 @@ async def test_a_post_that_is_cancelled_meanwhile_leaves_no_dead_job(site, fake,
     with trio.move_on_after(1):
         await site.say("Two")
     assert (job.cancelled, await owned(site)) == (True, ())
+
+
+async def test_a_post_that_is_refused_leaves_them(site, fake, autojump_clock):
+    job = await leave_a_job(site, fake, flow := first >> analyst(fake), "failed")
+    site.serve(flow.timeout(600))
+    assert (await site.post(site.protocol.regenerate("One"))).status == 409
+    assert not job.cancelled and await owned(site)

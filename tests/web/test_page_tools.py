@@ -7,7 +7,7 @@ import pytest
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
 from tests.web.site import outside_serve, said
-from trio_agents import CompositionError, ToolCall, tool
+from trio_agents import CompositionError, Context, ToolCall, tool
 from trio_agents.web import page_tool
 
 
@@ -22,8 +22,12 @@ def guide(calls=1):
     return agent("guide", *made, "Here", tools=[locate])
 
 
+def call_ids(browser):
+    return [event["toolCallId"] for event in browser.events if "toolCallId" in event]
+
+
 def call_in(browser):
-    return [event["toolCallId"] for event in browser.events if "toolCallId" in event][-1]
+    return call_ids(browser)[-1]
 
 
 def result(site, call, output, error=None):
@@ -103,7 +107,20 @@ async def test_a_tab_cannot_decide_in_a_reply_that_another_has_regenerated(site)
     assert site.protocol.asked(first.events) == site.protocol.asked(second.events)
     assert ((await site.post(site.protocol.answer(first))).status, site.paid) == (409, [])
     if site.protocol.name == "ai-sdk":  # in which a result comes with its call
-        [look, *_] = [event["toolCallId"] for event in first.events if "toolCallId" in event]
-        assert (await site.post(result(site, look, [1.5]))).status == 409
+        assert (await site.post(result(site, call_ids(first)[0], [1.5]))).status == 409
     assert ((await site.post(site.protocol.answer(second))).status, site.paid) == (200, [5])
     assert (await site.post(site.protocol.answer(first))).status == 409
+
+
+@outside_serve
+async def test_nor_can_it_answer_a_question_there(site):
+    async def pay(ctx: Context) -> None:
+        site.paid.append(await ctx.ask("Sure?", bool))
+
+    site.serve(agent("clerk", ToolCall("pay"), "Done", tools=[pay]), approvals=True)
+    tabs = [await site.say("Hi"), await site.post(site.protocol.regenerate("Hi"))]
+    for tab, status, paid in zip(tabs, (409, 200), ([], [True]), strict=True):
+        body, id = site.protocol.answer(tab), call_ids(tab)[0]
+        reply = body["messages"][-1]
+        reply.get("parts", reply.get("toolCalls")).append({"id": id, "toolCallId": id})
+        assert ((await site.post(body)).status, site.paid) == (status, paid)

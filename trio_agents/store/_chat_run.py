@@ -131,6 +131,7 @@ class ChatRun(StoredRun):
         self._dropped: Writes = {}
         self._told_as: str | None = None
         self._needs_question = False
+        self._with_jobs: Snapshot | None = None  # the run before, if this post has dropped its jobs
         self._passing_on = trio.CancelScope()
         # Only so does a run say that an answer was turned down.
         self._wants_partial, self.partial = self.partial, True
@@ -151,7 +152,7 @@ class ChatRun(StoredRun):
             copied = self._turns.repeated(order.turn, order.input, order.stamp)
             again = self._turns.labelled(order.turn) if copied is None else copied
             if order.is_new and copied is None:
-                await self.abandon_jobs()  # or they would refuse every message of the page's
+                self._with_jobs = self._contents.drop_jobs()  # or they would refuse every post
         number = self._turn_number = self._turns.last if again is None else again
         is_resumed = not order.is_new or copied is not None
         snapshot = self._contents.snapshot if is_resumed else None
@@ -189,6 +190,7 @@ class ChatRun(StoredRun):
 
     async def _take(self) -> tuple[object, Options]:
         input, options = await super()._take()
+        await self._cancel_jobs(self._with_jobs)  # only now, since a refusal changes nothing
         order, turns = self._order, self._turns
         # An input that waits for the run before it has no turn yet.
         self._turn_number = turns.last + (self._decided is not None)

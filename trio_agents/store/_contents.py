@@ -196,6 +196,13 @@ class KeyContents:
         if self.rows.names(JOB):
             raise owns_jobs(key)
 
+    def drop_jobs(self) -> Snapshot | None:
+        """If the run owns any, give its snapshot from before."""
+        snapshot = self.snapshot if self.rows.names(JOB) else None
+        if snapshot is not None:
+            self.apply({parts.JobPart(job).slot: None for job in snapshot.jobs})
+        return snapshot
+
     def note_guard(self) -> None:
         if not self.rows.names(_GUARDED):
             self.rows.put(_GUARDED, Count(1))

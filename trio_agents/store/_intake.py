@@ -33,13 +33,13 @@ from trio_agents._values.usage import Usage
 from trio_agents.store import _jobs
 from trio_agents.store._contents import (
     ITEM,
-    JOB,
     LETTER,
     RESULT,
     WAITING,
     KeyContents,
     Waiting,
     has_unused_ruling,
+    job_row,
 )
 from trio_agents.store._database import Database
 from trio_agents.store._lease import Lease
@@ -119,14 +119,14 @@ class Intake(Producer):
     async def give_up(self) -> None:
         await self._lease.release_if_possible()
 
-    async def abandon_jobs(self) -> None:
-        """Cancel the key's batch jobs, for which nobody will come. It is shielded.
+    async def _cancel_jobs(self, dropped: Snapshot | None) -> None:
+        """Cancel the batch jobs that `KeyContents.drop_jobs` has dropped. It is shielded.
 
         If a provider refuses, that is logged, and the next commit forgets them all the same.
         """
-        gone = dict.fromkeys(self._contents.rows.names(JOB))
-        if not gone or not await _jobs.abandon(self._contents, [self.flow, *self.versions]):
+        if dropped is None or not await _jobs.abandon(dropped, [self.flow, *self.versions]):
             return
+        gone = dict.fromkeys(map(job_row, dropped.jobs))
         if self._before is not None and self._lease.is_held:
             # At once and for good, or a run that is put back would wait for them.
             self._before = {name: row for name, row in self._before.items() if name not in gone}

@@ -12,13 +12,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from trio_agents._agent.agent import AgentNode
-from trio_agents._format.parts import JobPart
 from trio_agents._format.snapshot import Snapshot
 from trio_agents._graph.node import Node
 from trio_agents._run.context import Context
 from trio_agents._run.invocation import Invocation
 from trio_agents._values.errors import CompositionError
-from trio_agents.store._contents import KeyContents
 
 if TYPE_CHECKING:
     from trio_agents._services.jobs import OpenJob
@@ -45,13 +43,10 @@ async def wait_until_gone(jobs: Tended) -> None:
         await next(iter(jobs.values())).let_go.wait()
 
 
-async def abandon(contents: KeyContents, flows: list[Node]) -> bool:
-    """Drop a key's jobs from ``contents``, and say if they were cancelled. If not, it is logged."""
+async def abandon(snapshot: Snapshot, flows: list[Node]) -> bool:
+    """Say if its jobs were cancelled. If not, that is logged. It is shielded, and bounded."""
     from trio_agents._services.tasks import cleaning_up
 
-    snapshot = contents.snapshot
-    assert snapshot is not None
-    contents.apply({JobPart(job).slot: None for job in snapshot.jobs})
     names = ", ".join(f"{job.remote_id or job.id} at {job.provider}" for job in snapshot.jobs)
     with cleaning_up(lambda: f"Could not cancel the batch jobs {names}, which now have no run"):
         await ask_providers(snapshot, flows)

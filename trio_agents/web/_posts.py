@@ -1,7 +1,7 @@
 """What is believed of a chat front end's request, whichever protocol it came in.
 
 A front end posts the whole conversation as it has it, and anyone can post anything. So nothing of
-that history reaches a run. It is read only to see how much of a reply the page has.
+that history reaches a run. It is read only to see which reply the page has, and how much of it.
 """
 
 from __future__ import annotations

@@ -81,8 +81,8 @@ class PageTeller:
         """Called under the thread's lease, so that of two equal posts only one finds the pause."""
         outline = Outline(steps)
         verdicts = _by_pending_id(post, outline)
-        if _is_about_another_reply(post, outline):
-            raise Refused(409, "This reply has been replaced. Reload the page.")
+        if _is_stale(post, steps, outline):
+            raise Refused(409, "This reply has changed. Reload the page.")
         if not verdicts:
             raise Refused(400, "No tool of the page's is waiting for that result.")
         if paused is not None and (calls := [c for c in paused.pending if c.id in verdicts]):
@@ -103,7 +103,7 @@ class PageTeller:
     def has_asked(post: Any, steps: list[Step]) -> bool:
         outline = Outline(steps)
         has_asked = not outline.asked.keys().isdisjoint(_by_pending_id(post, outline))
-        return has_asked and not _is_about_another_reply(post, outline)
+        return has_asked and not _is_stale(post, steps, outline)
 
     def _decided(self, paused: Snapshot, call: PendingCall, verdict: Verdict) -> Snapshot:
         if is_the_pages(call) != (verdict.result_id is not None):
@@ -228,13 +228,18 @@ def _by_pending_id(post: Any, outline: Outline) -> dict[str, Verdict]:
     return decisions | {pages[v.id]: v for v in verdicts if v.result_id and v.id in pages}
 
 
-def _is_about_another_reply(post: Any, outline: Outline) -> bool:
-    """A regeneration may ask for the same decisions again, but gives their calls new ids."""
-    shown = set(post["calls"])
+def _is_stale(post: Any, steps: list[Step], outline: Outline) -> bool:
+    """Whether the page lacks the calls whose results it would be sent.
+
+    A regeneration may ask for the same decisions again, but gives their calls new ids.
+    """
+    shown = set(filter(is_call_id, post["calls"]))
     decided = [outline.asked[id].id for id in _by_pending_id(post, outline) if id in outline.asked]
-    if decided:
-        return shown.isdisjoint(decided) and any(map(is_call_id, shown))
-    return any(is_call_id(id) and id not in outline.every for id in shown)
+    if not decided:
+        return not shown <= outline.every.keys()
+    # A question keeps its id, so it is told by the calls that wait with it.
+    needed = set(filter(is_call_id, decided)) or {s[1] for s in steps if s[0] == "call_suspended"}
+    return bool(shown and needed) and shown.isdisjoint(needed)
 
 
 def _decision_in(verdict: Verdict | None) -> dict[str, Any] | None:
