@@ -34,6 +34,7 @@ class ServedUser(StoreUser):
     """Whether it has yet to be submitted, as far as the user knows."""
     _has_ended = False
     _has_decided = False
+    _is_sending = False
 
     async def say(self, task):
         self._run_id, self._is_due, self._has_ended = task.name, True, False
@@ -83,12 +84,18 @@ class ServedUser(StoreUser):
     async def _send(self, bound, task, interrupt):
         if not task.began:  # an earlier run might hear it
             return
+        if self._is_sending:  # two that are on their way at once have no order
+            return
         text = self.new_note(task)
         task.notes.append(note := Note(text))
         self.world.log(self.name, f"sends {text!r}")
-        with contextlib.suppress(trio.ClosedResourceError):
-            await bound.send(text, interrupt=interrupt)
-            note.is_stored = True
+        self._is_sending = True
+        try:
+            with contextlib.suppress(trio.ClosedResourceError):
+                await bound.send(text, interrupt=interrupt)
+                note.is_stored = True
+        finally:
+            self._is_sending = False
 
     async def decide(self, task):
         self._has_decided = await super().decide(task)
