@@ -76,6 +76,7 @@ class StoredRun(Intake):
         self._histories = Histories()
         self._unwritten: Writes = {}  # taken from the rows, for a commit that may be cancelled
         self._has_begun = False
+        self._will_not_begin = False  # true once the run before has failed to make way
         self._is_in_step = True  # false once the storing has failed
         self._left_as: str | None = None
         self._written: Writes = {}  # since then
@@ -103,7 +104,7 @@ class StoredRun(Intake):
             raise
 
     def deliver(self, message: UserMessage, interrupt: bool) -> None:
-        if self.earlier is not None or self._is_turned_away:
+        if self.earlier is not None or self._is_turned_away or self._will_not_begin:
             raise trio.ClosedResourceError(
                 "This key's run has ended. Give the message as an input."
             )
@@ -128,7 +129,7 @@ class StoredRun(Intake):
                     invocation.run.end(error)
 
     def _hear_letters(self, may_interrupt: bool = True) -> None:
-        """Not while a run is held back: if that fails, the input and what was sent to it go."""
+        """Not while a run is held back: if that fails, they are for the key's next run."""
         for letter in self._mailbox.take(self._contents.rows) if self.flow.converses else ():
             self.deliver(letter.message, letter.interrupt and may_interrupt)
 
@@ -333,8 +334,10 @@ class StoredRun(Intake):
             await self._perform_renewing(old)
         except BaseException as error:
             if not (isinstance(error, RunPaused) and error is old.invocation.run.ending):
+                self._will_not_begin = True
                 if isinstance(error, Exception):  # the caller is told, and its input is not taken
                     self._contents.rows.drop(WAITING)
+                    self._mailbox.leave(self._contents.rows, self._waiting.sent)
                 await self._save_unfinished(old, error)
                 raise
         finally:

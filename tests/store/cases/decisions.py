@@ -6,15 +6,19 @@ import sys
 import attrs
 import pytest
 import sqlalchemy as sa
+import trio
 
 from tests.store.helpers import clerk, engine_for, ordered, parrot, pause, refund_tool, rows, texts
 from tests.support.helpers import agent, paused, read
+from tests.support.procs import until
 from trio_agents import (
     AllFailed,
     CompositionError,
     Context,
     ContinuationError,
+    Failed,
     RunPaused,
+    StageFinished,
     ToolCall,
     ToolStarted,
     fallback,
@@ -22,6 +26,7 @@ from trio_agents import (
     team,
     tool,
 )
+from trio_agents.messages import UserMessage
 from trio_agents.middleware import Blocked, Compaction, Guard
 from trio_agents.store import Store
 
@@ -377,3 +382,27 @@ async def test_a_transcript_has_a_message_that_was_sent_between_the_rounds_of_a_
     async with ticket.session("Go") as session:
         await session.result()
     assert [message.text for message in await ticket.transcript()].count("Meanwhile") == 1
+
+
+@pytest.mark.parametrize("how", ["stop", "failure"])
+async def test_a_message_outlasts_an_input_that_was_never_taken(where, how):
+    @tool(needs_approval=True)
+    async def refund() -> None:
+        session.send("Meanwhile")
+        if how == "stop":
+            await ticket.stop()
+        raise KeyError
+
+    ticket = Store(where).bind(agent("clerk", ToolCall("refund"), "Done.", tools=[refund]), "key")
+    await ticket.approve((await pause(ticket)).id)
+    async with ticket.session("Next") as session:
+        async for event in session:
+            if isinstance(event, StageFinished):
+                await until(lambda: session.ending)
+                with pytest.raises(trio.ClosedResourceError):
+                    session.send("Too late")
+            elif isinstance(event, Failed):
+                break
+    await ticket.run("Last")
+    said = [each.text for each in await ticket.transcript() if isinstance(each, UserMessage)]
+    assert said[1:] == ["Meanwhile", "Last"]
