@@ -7,7 +7,7 @@ import pytest
 from tests.support.helpers import agent, results
 from tests.web.browser import Browser
 from tests.web.site import outside_serve, said
-from trio_agents import CompositionError, Context, ToolCall, tool
+from trio_agents import CompositionError, Context, ToolCall, stage, tool
 from trio_agents.web import page_tool
 
 
@@ -28,6 +28,13 @@ def call_ids(browser):
 
 def call_in(browser):
     return call_ids(browser)[-1]
+
+
+def answer_with_first_call(site, browser):
+    body, id = site.protocol.answer(browser), call_ids(browser)[0]
+    reply = body["messages"][-1]
+    reply.get("parts", reply.get("toolCalls")).append({"id": id, "toolCallId": id})
+    return body
 
 
 def result(site, call, output, error=None):
@@ -120,7 +127,21 @@ async def test_nor_can_it_answer_a_question_there(site):
     site.serve(agent("clerk", ToolCall("pay"), "Done", tools=[pay]), approvals=True)
     tabs = [await site.say("Hi"), await site.post(site.protocol.regenerate("Hi"))]
     for tab, status, paid in zip(tabs, (409, 200), ([], [True]), strict=True):
-        body, id = site.protocol.answer(tab), call_ids(tab)[0]
-        reply = body["messages"][-1]
-        reply.get("parts", reply.get("toolCalls")).append({"id": id, "toolCallId": id})
-        assert ((await site.post(body)).status, site.paid) == (status, paid)
+        reply = await site.post(answer_with_first_call(site, tab))
+        assert (reply.status, site.paid) == (status, paid)
+
+
+@outside_serve
+async def test_a_copy_of_an_answer_is_not_stale_for_lacking_the_calls_of_a_later_pause(site):
+    async def pay(ctx: Context) -> None:
+        await ctx.ask("Sure?", bool)
+
+    @stage
+    async def confirm(text: str, ctx: Context) -> str:
+        return text * await ctx.ask("Go on?", bool)
+
+    scout = agent("scout", ToolCall("look"), "Seen", tools=[tool(lambda: "", name="look")])
+    clerk = agent("clerk", ToolCall("pay"), "Done", tools=[pay])
+    site.serve(scout >> confirm >> clerk, approvals=True, inner=True)
+    body = answer_with_first_call(site, await site.say("Hi"))
+    assert [(await site.post(body)).status for _ in "ab"] == [200, 200]

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import attrs
@@ -24,7 +24,6 @@ from trio_agents._format.parts import RulingPart
 from trio_agents._format.snapshot import Snapshot
 from trio_agents._run.start import check_owner
 from trio_agents._values.errors import ContinuationError
-from trio_agents._values.messages import UserMessage
 from trio_agents.store._contents import (
     JOB,
     LETTER,
@@ -306,11 +305,6 @@ class Mailbox:
             rows.drop(name)
             rows.writes[name] = None  # it may have come since the rows were read
         return [read_value(self._letters.pop(name), Letter) for name in names]
-
-    def leave(self, rows: Rows, messages: Iterable[UserMessage]) -> None:
-        """Make letters of them, for the key's next run. They follow those that are there."""
-        for number, message in enumerate(messages, len(rows.names(LETTER))):
-            rows.writes[f"{_letter_row(self.mail)}/{number:09}"] = write_value(Letter(message))
 
     async def listen(
         self, database: Database, id: bytes, hear: Callable[[dict[str, bytes], bool, float], None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -238,7 +239,9 @@ def _is_stale(post: Any, steps: list[Step], outline: Outline) -> bool:
     if not decided:
         return not shown <= outline.every.keys()
     # A question keeps its id, so it is told by the calls that wait with it.
-    needed = set(filter(is_call_id, decided)) or {s[1] for s in steps if s[0] == "call_suspended"}
+    later = itertools.dropwhile(lambda step: step[1] not in decided, steps)
+    pause = itertools.takewhile(lambda step: step[0] != "paused", later)
+    needed = set(filter(is_call_id, decided)) or {s[1] for s in pause if s[0] == "call_suspended"}
     return bool(shown and needed) and shown.isdisjoint(needed)
 
 
