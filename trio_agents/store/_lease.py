@@ -95,7 +95,8 @@ class Lease:
         self._id = id_of(key)
         self.token = claimed or new_token()
         self._is_claimed = claimed is not None
-        self._fresh_until = -math.inf, -math.inf
+        self._renewed = -math.inf, -math.inf  # when that was asked for, by each of `_clocks`
+        self._trusted_for = 0.0
         self._is_patient = True
         self.is_held = self._is_claimed
         """Whether we have taken the key, and not yet given it up. It may have been lost."""
@@ -127,6 +128,7 @@ class Lease:
 
         terms = self._database.lease, only_to_resume, to_bytes(self._key), *owner_columns(owner)
         self.is_held = True  # an attempt that fails may have taken it all the same
+        self._renewed = self._clocks()
         try:
             return await self._look(Look(self._id, marks, self.token, terms), check)
         except BaseException:
@@ -135,20 +137,17 @@ class Lease:
 
     async def confirm(self) -> None:
         """Raise `LeaseLost` unless the key is ours, and will be for a while yet."""
-        # The monotonic clock stops while the machine sleeps, and the other may be set back.
-        steady, wall = self._fresh_until
-        is_awake = self._database.clock is not None or time.time() < wall
-        if self._database.monotonic() >= steady or not is_awake:
+        if self._age() >= self._trusted_for:
             await self.commit({})
 
     async def commit(self, writes: Writes, summary: Summary | None = None) -> None:
         """Write, all or nothing, and renew the lease. Raises `LeaseLost`."""
         seconds = self._database.lease
-        asked, asked_by_wall = self._database.monotonic(), time.time()
+        asked = self._clocks()
         await self._commit(seconds, writes, summary)
+        self._renewed = asked
         # It is trusted for a moment, unless the answer was so slow that the lease is running out.
-        fresh = min(self._database.monotonic() - asked + _MOMENT, seconds / 3)
-        self._fresh_until = asked + fresh, asked_by_wall + fresh
+        self._trusted_for = min(self._database.monotonic() - asked[0] + _MOMENT, seconds / 3)
 
     async def release(self, writes: Writes, summary: Summary | None = None) -> None:
         """Write like `commit`, and give the key up. It is shielded.
@@ -183,18 +182,29 @@ class Lease:
                 if self._database.monotonic() - renewed >= seconds:
                     raise
 
+    def _clocks(self) -> tuple[float, float]:
+        """The monotonic one stops while the machine sleeps, and the other may be set back."""
+        return self._database.monotonic(), (self._database.clock or time.time)()
+
+    def _age(self) -> float:
+        return max(now - then for now, then in zip(self._clocks(), self._renewed, strict=True))
+
     async def _commit(self, seconds: float, writes: Writes, summary: Summary | None) -> None:
+        job = Commit(self._id, self.token, seconds, writes, summary or _SILENT)
+
         def check(was_ours: bool | None) -> None:
             if was_ours is None:
                 raise Setback(_LOCKED)
-            if not was_ours:
+            # If the lease cannot have expired, an attempt whose answer was lost has given it up.
+            is_repeat = seconds == ENDED and job.attempts > 1 and self.is_held
+            if not (was_ours or (is_repeat and self._age() < self._database.lease)):
                 raise LeaseLost(
                     f"The key {self._key!r:.80} was erased, or its lease expired and it was taken "
                     "over, so this run has stopped. If the process was only slow, give Store() a "
                     "longer lease=."
                 )
 
-        await self._submit(Commit(self._id, self.token, seconds, writes, summary or _SILENT), check)
+        await self._submit(job, check)
 
     async def _submit(self, job: Look | Commit, check: Callable[[Any], None]) -> Any:
         """Once it has waited for the database in vain, its clean-up hardly waits."""

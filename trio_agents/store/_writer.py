@@ -121,6 +121,7 @@ class Commit:
     seconds: float
     writes: Writes
     summary: Summary
+    attempts: int = 0
 
     def row(self) -> tuple[object, ...]:
         return self.id, self.token, self.seconds, *self.summary.row()
@@ -146,6 +147,8 @@ def perform(database: Database, connection: sa.Connection, jobs: list[Any]) -> l
         outcomes.update(zip(looks, _read(connection, database.now_in_sql(), looks), strict=True))
     # Last, so that no other failure makes a run give its key up a second time.
     if commits:
+        for commit in commits:
+            commit.attempts += 1
         ours = dialect.commit(commits)
         outcomes.update({job: ours.get(job.id, False) for job in commits})
     for job in takes:

@@ -1,6 +1,7 @@
 """A database that fails at the worst moments."""
 
 import base64
+import contextlib
 import itertools
 import multiprocessing
 import signal
@@ -12,7 +13,7 @@ import trio
 
 from tests.store.helpers import Gate, clerk, engine_for, parrot, pause, texts
 from trio_agents import AgentError, stage
-from trio_agents.store import Store, _database
+from trio_agents.store import LeaseLost, Store, _database
 from trio_agents.store._tables import id_of
 
 
@@ -191,3 +192,30 @@ async def test_a_simulation_supplies_the_clock_and_needs_no_thread(
     job = store.bind(nap, "job")
     await job.run(1)
     assert (await job.status()).updated.timestamp() == 100
+
+
+@pytest.mark.parametrize("seconds", [1, 4])
+async def test_a_run_has_finished_though_its_key_is_taken_before_it_hears_so(
+    where, monkeypatch, autojump_clock, seconds
+):
+    """Unless that was so long ago that its lease may have expired instead."""
+    first, second = stores = Store(where, lease=3), Store(where, lease=3)
+    for store in stores:
+        store._database.clock, store._database.uses_threads = trio.current_time, False
+    attempt, has_ended = first._database._attempt, False
+
+    async def lose_the_last_answer(*given):
+        nonlocal has_ended
+        answer = await attempt(*given)
+        status = await second.bind(parrot(), "key").status()
+        if not has_ended and status and status.state == "idle":
+            has_ended = True
+            await second.bind(parrot(), "key").run("Two")
+            await trio.sleep(seconds)
+            raise _database.Setback("the connection was cut", is_general=True)
+        return answer
+
+    monkeypatch.setattr(first._database, "_attempt", lose_the_last_answer)
+    with pytest.raises(LeaseLost) if seconds > 3 else contextlib.nullcontext():
+        assert (await first.bind(parrot(), "key").run("One")).output == "One"
+    assert texts(await second.bind(parrot(), "key").continuation())[::2] == ["One", "Two"]
