@@ -346,6 +346,7 @@ class Session(Generic[Out]):
         :param interrupt: First cancel that agent's request or tools. What had arrived is kept.
         :raises CompositionError: If the flow has no conversation.
         :raises trio.ClosedResourceError: Once the last event has been read, or the block has ended.
+            Under a store, also once the run has ended without taking its input.
         """
         self._reader.check_can_send()
         self._producer.send(message, interrupt)

@@ -106,6 +106,8 @@ class Waiting:
     turn: str | None
     stamp: dict[str, Any] | None
     sent: tuple[UserMessage, ...] = ()
+    overtaken: tuple[UserMessage, ...] = ()
+    """What was waiting when it came, and so goes before it."""
 
 
 _KINDS: dict[str, type] = {

@@ -287,12 +287,16 @@ class Intake(Producer):
     def _unanswered(self) -> tuple[UserMessage, ...]:
         """What waited, if another input has overtaken it."""
         waiting: Waiting | None = self._contents.rows.get(WAITING)
-        if waiting is None or self._waiting is not None or not self.flow.converses:
+        if waiting is None or not self.flow.converses:
+            return ()
+        if self._waiting is not None:
+            return waiting.overtaken
+        if self.options.continuation is not None:  # which replaces all that was said
             return ()
         if waiting.input is None or not self.flow.starts_with_holder():
-            return waiting.sent
-        input = self._contents.recall(waiting.input)
-        return self.flow.holders()[0].user_message(input), *waiting.sent
+            return *waiting.overtaken, *waiting.sent
+        input = self.flow.holders()[0].user_message(self._contents.recall(waiting.input))
+        return *waiting.overtaken, input, *waiting.sent
 
     def _is_repeat_of(self, snapshot: Snapshot) -> bool:
         given = self.options.continuation

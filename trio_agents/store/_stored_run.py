@@ -327,7 +327,9 @@ class StoredRun(Intake):
         order = self._order
         stamp = None if order.stamp is None else attrs.asdict(order.stamp)
         input = self._contents.store_input(order.input)
-        self._waiting = Waiting(input, order.options.continuation, order.turn, stamp)
+        self._waiting = Waiting(
+            input, order.options.continuation, order.turn, stamp, overtaken=self._overtaken
+        )
         self._keep_waiting(new)
         token = WINDING_UP.set(old.invocation.slot if winds_up else None)
         try:
@@ -335,9 +337,9 @@ class StoredRun(Intake):
         except BaseException as error:
             if not (isinstance(error, RunPaused) and error is old.invocation.run.ending):
                 self._will_not_begin = True
-                if isinstance(error, Exception):  # the caller is told, and its input is not taken
+                # The caller is told, so its input can go, unless that would take messages with it.
+                if isinstance(error, Exception) and not (self._waiting.sent or self._overtaken):
                     self._contents.rows.drop(WAITING)
-                    self._mailbox.leave(self._contents.rows, self._waiting.sent)
                 await self._save_unfinished(old, error)
                 raise
         finally:

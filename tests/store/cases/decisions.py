@@ -385,7 +385,7 @@ async def test_a_transcript_has_a_message_that_was_sent_between_the_rounds_of_a_
 
 
 @pytest.mark.parametrize("how", ["stop", "failure"])
-async def test_a_message_outlasts_an_input_that_was_never_taken(where, how):
+async def test_a_message_outlasts_the_failure_of_the_run_that_its_input_waited_for(where, how):
     @tool(needs_approval=True)
     async def refund() -> None:
         session.send("Meanwhile")
@@ -405,4 +405,28 @@ async def test_a_message_outlasts_an_input_that_was_never_taken(where, how):
                 break
     await ticket.run("Last")
     said = [each.text for each in await ticket.transcript() if isinstance(each, UserMessage)]
-    assert said[1:] == ["Meanwhile", "Last"]
+    assert said[1:] == ["Next", "Meanwhile", "Last"]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("Two", ["One", "After One", "Two", "After Two"]),
+        ("Three", ["One", "After One", "Two", "After Two", "Three"]),
+        ("With a continuation", ["Two", "After Two", "With a continuation"]),
+    ],
+)
+async def test_an_input_that_was_overtaken_is_kept_once_while_the_next_waits(where, last, expected):
+    ticket = Store(where).bind(asks_for(1, []), "key")
+    await ticket.approve((await pause(ticket)).id)
+    for text in "One", "Two":
+        async with ticket.session(text) as session:
+            session.send(f"After {text}")
+            async for event in session:
+                if isinstance(event, ToolStarted):  # so that the approved call is still to be made
+                    await until(lambda: "waiting" in rows(where))
+                    break
+    options = {"continuation": session.continuation} if "continuation" in last else {}
+    result = await ticket.run(last, **options)
+    said = [each.text for each in result.continuation.messages if isinstance(each, UserMessage)]
+    assert said[1:] == expected
