@@ -302,7 +302,7 @@ class KeyContents:
 
     def clear_run(self) -> None:
         self.journal = {}
-        for name in [*self.rows.names(_PART), RESULT, WAITING, _INPUT]:
+        for name in [*self.rows.names(_PART), RESULT, _INPUT]:
             self.rows.drop(name)
 
     def set_conversation(self, conversation: Continuation | None) -> None:

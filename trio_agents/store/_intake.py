@@ -103,6 +103,7 @@ class Intake(Producer):
         self._mailbox = Mailbox(self._lease.token)
         self._waiting: Waiting | None = None
         self._overtaken: tuple[UserMessage, ...] = ()
+        self._sent_while_waiting: tuple[UserMessage, ...] = ()  # to an earlier attempt
         self._decided: Snapshot | None = None  # the run before, if it holds decisions or tasks
         self._is_replacing = False  # whether the run before has been dropped for a new one
         self._before: Writes | None = None  # the key's rows, while the input may yet be blocked
@@ -214,9 +215,9 @@ class Intake(Producer):
         if waiting is None or order.restart or order.decide is not None:
             return False
         is_same = order.turn == waiting.turn and contents.is_input(waiting.input, order.input)
-        if order.is_new and not is_same:
+        if not (is_same if order.is_new else self._lease.is_held):
             return False
-        self._waiting = waiting
+        self._waiting, self._sent_while_waiting = waiting, waiting.sent
         self.options = attrs.evolve(self.options, continuation=waiting.continuation)
         stamp = None if waiting.stamp is None else Stamp(**waiting.stamp)
         self._order = Order(
@@ -291,12 +292,13 @@ class Intake(Producer):
             return ()
         if self._waiting is not None:
             return waiting.overtaken
-        if self.options.continuation is not None:  # which replaces all that was said
-            return ()
-        if waiting.input is None or not self.flow.starts_with_holder():
-            return *waiting.overtaken, *waiting.sent
-        input = self.flow.holders()[0].user_message(self._contents.recall(waiting.input))
-        return *waiting.overtaken, input, *waiting.sent
+        own = []
+        if waiting.input is not None and self.flow.starts_with_holder():
+            own = [self.flow.holders()[0].user_message(self._contents.recall(waiting.input))]
+        waited = [*waiting.overtaken, *own, *waiting.sent]
+        given = self.options.continuation or EMPTY  # that of their own session ends with them
+        known = [*given.messages[-len(waited) :], *given.unheard]
+        return tuple(message for message in waited if message not in known)
 
     def _is_repeat_of(self, snapshot: Snapshot) -> bool:
         given = self.options.continuation
@@ -321,6 +323,7 @@ class Intake(Producer):
             conversation = attrs.evolve(conversation, unheard=conversation.unheard + unheard)
         contents.count_the_last_run()
         contents.rows.drop(ITEM)
+        contents.rows.drop(WAITING)
         contents.clear_run()
         self._waiting, self._is_replacing = None, True
         if not self.flow.converses:  # it is kept for a flow that can go on with it

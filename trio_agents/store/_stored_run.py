@@ -91,7 +91,7 @@ class StoredRun(Intake):
                 self._lingering = {pending_slot(call.id) for call in input.pending}
             if start.invocation.slot is not None and self.earlier is None:
                 start.invocation.slot.takes_messages = True
-                for message in self._waiting.sent if self._waiting else ():
+                for message in self._sent_while_waiting:
                     start.invocation.slot.send(message, interrupt=False)
                 if self._decided is None:
                     # A message that waited for the run does not undo what was decided meanwhile.
@@ -287,7 +287,8 @@ class StoredRun(Intake):
         is_answered = root.run.has_completed and self._before.get(HEADER_ROW)
         is_over = root.record.error is not None or is_answered
         is_blocked = isinstance(root.record.error, Blocked) or (slot and slot.was_blocked)
-        return bool(is_blocked and is_over) and not (root.record.sent or root.run.journal.jobs)
+        would_lose = root.record.sent or self._overtaken or root.run.journal.jobs
+        return bool(is_blocked and is_over) and not would_lose
 
     def _keep_waiting(self, new: Start) -> None:
         assert self._waiting is not None

@@ -46,7 +46,7 @@ from trio_agents._values.files import File
 from trio_agents._values.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from trio_agents._values.usage import NO_USAGE
 from trio_agents._values.wording import is_the_users
-from trio_agents.store._contents import RESULT, Count, Digest, KeyContents
+from trio_agents.store._contents import RESULT, WAITING, Count, Digest, KeyContents
 from trio_agents.store._tables import MARK, id_of
 from trio_agents.store._transcript import find_cut_between_turns
 
@@ -232,6 +232,7 @@ class Turns:
         resumed = contents_of(start).root.usage if isinstance(start, Snapshot) else NO_USAGE
         self._contents.count_the_last_run(resumed)
         self._contents.clear_run()
+        self._rows.drop(WAITING)  # it is a later turn too
         if isinstance(start, Snapshot):
             self._contents.apply(dict(contents_of(start).parts))
         return start

@@ -385,15 +385,18 @@ async def test_a_transcript_has_a_message_that_was_sent_between_the_rounds_of_a_
 
 
 @pytest.mark.parametrize("how", ["stop", "failure"])
-async def test_a_message_outlasts_the_failure_of_the_run_that_its_input_waited_for(where, how):
+@pytest.mark.parametrize("then", ["Last", "Next", None, "Refund me"])
+async def test_a_message_outlasts_a_failure_of_the_run_that_it_waited_for(where, how, then):
     @tool(needs_approval=True)
     async def refund() -> None:
+        if session.ending:  # it is being resumed
+            return
         session.send("Meanwhile")
         if how == "stop":
             await ticket.stop()
         raise KeyError
 
-    ticket = Store(where).bind(agent("clerk", ToolCall("refund"), "Done.", tools=[refund]), "key")
+    ticket = Store(where).bind(agent("clerk", ToolCall("refund"), *"abcd", tools=[refund]), "key")
     await ticket.approve((await pause(ticket)).id)
     async with ticket.session("Next") as session:
         async for event in session:
@@ -403,7 +406,9 @@ async def test_a_message_outlasts_the_failure_of_the_run_that_its_input_waited_f
                     session.send("Too late")
             elif isinstance(event, Failed):
                 break
-    await ticket.run("Last")
+    if then != "Last":
+        await ticket.run(then)
+    await ticket.run("Last", continuation=await ticket.continuation())
     said = [each.text for each in await ticket.transcript() if isinstance(each, UserMessage)]
     assert said[1:] == ["Next", "Meanwhile", "Last"]
 
@@ -413,7 +418,7 @@ async def test_a_message_outlasts_the_failure_of_the_run_that_its_input_waited_f
     [
         ("Two", ["One", "After One", "Two", "After Two"]),
         ("Three", ["One", "After One", "Two", "After Two", "Three"]),
-        ("With a continuation", ["Two", "After Two", "With a continuation"]),
+        ("With a continuation", ["Two", "After Two", "One", "After One", "With a continuation"]),
     ],
 )
 async def test_an_input_that_was_overtaken_is_kept_once_while_the_next_waits(where, last, expected):
@@ -430,3 +435,21 @@ async def test_an_input_that_was_overtaken_is_kept_once_while_the_next_waits(whe
     result = await ticket.run(last, **options)
     said = [each.text for each in result.continuation.messages if isinstance(each, UserMessage)]
     assert said[1:] == expected
+
+
+async def test_a_blocked_input_does_not_take_with_it_one_that_it_overtook(where):
+    def check(text):
+        if text == "Rude":
+            raise Blocked("No.")
+
+    ticket = Store(where).bind(asks_for(1, []).replace(middleware=[Guard(input=check)]), "key")
+    await ticket.approve((await pause(ticket)).id)
+    async with ticket.session("One") as session:
+        async for event in session:
+            if isinstance(event, ToolStarted):
+                await until(lambda: "waiting" in rows(where))
+                break
+    with pytest.raises(Blocked):
+        await ticket.run("Rude")
+    messages = (await ticket.run("Last")).continuation.messages
+    assert [each.text for each in messages if isinstance(each, UserMessage)][1:] == ["One", "Last"]
