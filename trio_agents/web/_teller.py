@@ -85,7 +85,9 @@ class PageTeller:
         if _is_stale(post, steps, outline):
             raise Refused(409, "This reply has changed. Reload the page.")
         if not verdicts:
-            raise Refused(400, "No tool of the page's is waiting for that result.")
+            is_late = any(is_call_id(id) and id not in outline.every for id in post["calls"])
+            status = 409 if is_late else 400
+            raise Refused(status, "No tool of the page's is waiting for that result.")
         if paused is not None and (calls := [c for c in paused.pending if c.id in verdicts]):
             for call in calls:
                 paused = self._decided(paused, call, verdicts[call.id])
@@ -236,8 +238,6 @@ def _is_stale(post: Any, steps: list[Step], outline: Outline) -> bool:
     """
     shown = set(filter(is_call_id, post["calls"]))
     decided = [outline.asked[id].id for id in _by_pending_id(post, outline) if id in outline.asked]
-    if not decided:
-        return not shown <= outline.every.keys()
     # A question keeps its id, so it is told by the calls that wait with it.
     later = itertools.dropwhile(lambda step: step[1] not in decided, steps)
     pause = itertools.takewhile(lambda step: step[0] != "paused", later)
