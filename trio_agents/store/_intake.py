@@ -296,8 +296,9 @@ class Intake(Producer):
         if waiting.input is not None and self.flow.starts_with_holder():
             own = [self.flow.holders()[0].user_message(self._contents.recall(waiting.input))]
         waited = [*waiting.overtaken, *own, *waiting.sent]
-        given = self.options.continuation or EMPTY  # that of their own session ends with them
-        known = [*given.messages[-len(waited) :], *given.unheard]
+        given = self.options.continuation or EMPTY  # that of their own session has them already
+        known = [*given.messages[len((self._contents.conversation() or EMPTY).messages) :]]
+        known += given.unheard
         return tuple(message for message in waited if message not in known)
 
     def _is_repeat_of(self, snapshot: Snapshot) -> bool:

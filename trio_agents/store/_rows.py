@@ -45,7 +45,7 @@ _Hole: TypeAlias = tuple[str, str, tuple[str | int, ...]]  # "pieces" or "chains
 
 LARGE = 1024
 SWEEP_AFTER = 32_000_000
-_SHARED = "#"  # starts the name of each link and piece
+SHARED = "#"  # starts the name of each link and piece
 _PINS = "pins"
 _ROW_OVERHEAD = 1000  # about what the objects behind a row take in memory
 
@@ -104,7 +104,7 @@ class Rows:
         self._read_links: dict[str, _Link] = {}
         self._read_pieces: dict[str, Any] = {}
         for name, data in self._loaded.items():
-            if name.startswith(_SHARED):
+            if name.startswith(SHARED):
                 self._shared[name] = None
                 self._sizes[name] = len(data) + _ROW_OVERHEAD
             else:
@@ -266,7 +266,7 @@ class Rows:
 
     def _parse(self, name: str) -> Any:
         data = self._loaded[name]
-        is_shared = name.startswith(_SHARED)
+        is_shared = name.startswith(SHARED)
         if is_shared and _name_of(data) != name:  # which also rules out a circle of links
             raise ValueError(f"the row {name} has been changed")
         row = json.loads(to_text(data))
@@ -338,7 +338,7 @@ def _place(row: Any, path: list[str | int], value: object) -> None:
 
 
 def _name_of(data: bytes) -> str:
-    return _SHARED + hashlib.sha256(data).hexdigest()[:32]
+    return SHARED + hashlib.sha256(data).hexdigest()[:32]
 
 
 @contextlib.contextmanager

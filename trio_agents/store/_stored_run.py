@@ -47,7 +47,7 @@ from trio_agents.store._database import Database
 from trio_agents.store._intake import Intake, Order
 from trio_agents.store._lease import RUNNING_UNDER, Lease, stopped
 from trio_agents.store._log import ending_of, write_events
-from trio_agents.store._rows import Writes
+from trio_agents.store._rows import SHARED, Writes
 from trio_agents.store._tables import CUTS, MARK, id_of
 from trio_agents.store._transcript import Histories, Messages
 from trio_agents.store._writer import UNUSED, RunEnd, Summary
@@ -144,11 +144,9 @@ class StoredRun(Intake):
         try:
             if self._decided is not None:
                 if has_unused_ruling(self._decided) or self._waiting is not None:
+                    is_overtaking = self._waiting is None
                     await self._resume_held_back(self._decided, start)
-                    # That stands, whatever becomes of the input.
-                    self._before = {**(self._before or {}), **self._written, WAITING: None}
-                    self._written = {WAITING: None}
-                    self._found = attrs.evolve(self._found, state="paused")
+                    self._let_stand(is_overtaking)
                 if (left := self._contents.snapshot_with_tasks()) is not None:
                     await self._resume_held_back(left, start, winds_up=True)
                 start.go_on_from(self._replace_run())
@@ -240,6 +238,15 @@ class StoredRun(Intake):
             self._written |= writes
         return writes
 
+    def _let_stand(self, is_overtaking: bool) -> None:
+        """What a held-back run has done is not put back. An input that was overtaken is."""
+        swept = [n for n, row in self._written.items() if row is None and n.startswith(SHARED)]
+        undone = dict.fromkeys([WAITING, *swept])  # that input may refer to them
+        done = {name: row for name, row in self._written.items() if name not in undone}
+        self._before = (self._before or {}) | done | ({} if is_overtaking else undone)
+        self._written = undone
+        self._found = attrs.evolve(self._found, state="paused")
+
     async def _put_back(self, state: str) -> None:
         """Leave the key as the run before did. ``state`` is how this one has ended."""
         before, found = self._before or {}, self._found
@@ -287,8 +294,7 @@ class StoredRun(Intake):
         is_answered = root.run.has_completed and self._before.get(HEADER_ROW)
         is_over = root.record.error is not None or is_answered
         is_blocked = isinstance(root.record.error, Blocked) or (slot and slot.was_blocked)
-        would_lose = root.record.sent or self._overtaken or root.run.journal.jobs
-        return bool(is_blocked and is_over) and not would_lose
+        return bool(is_blocked and is_over) and not (root.record.sent or root.run.journal.jobs)
 
     def _keep_waiting(self, new: Start) -> None:
         assert self._waiting is not None

@@ -28,7 +28,7 @@ from trio_agents import (
 )
 from trio_agents.messages import UserMessage
 from trio_agents.middleware import Blocked, Compaction, Guard
-from trio_agents.store import Store
+from trio_agents.store import Store, _rows
 
 
 def where_of(statement):
@@ -413,6 +413,21 @@ async def test_a_message_outlasts_a_failure_of_the_run_that_it_waited_for(where,
     assert said[1:] == ["Next", "Meanwhile", "Last"]
 
 
+async def leave_waiting(where, ticket, text, **options):
+    """Cancel a session while its input waits, and the approved call is still to be made."""
+    async with ticket.session(text, **options) as session:
+        session.send(f"After {text}")
+        async for event in session:
+            if isinstance(event, ToolStarted):
+                await until(lambda: "waiting" in rows(where))
+                break
+    return session
+
+
+def said_in(result):
+    return [each.text for each in result.continuation.messages if isinstance(each, UserMessage)]
+
+
 @pytest.mark.parametrize(
     ("last", "expected"),
     [
@@ -425,31 +440,33 @@ async def test_an_input_that_was_overtaken_is_kept_once_while_the_next_waits(whe
     ticket = Store(where).bind(asks_for(1, []), "key")
     await ticket.approve((await pause(ticket)).id)
     for text in "One", "Two":
-        async with ticket.session(text) as session:
-            session.send(f"After {text}")
-            async for event in session:
-                if isinstance(event, ToolStarted):  # so that the approved call is still to be made
-                    await until(lambda: "waiting" in rows(where))
-                    break
+        session = await leave_waiting(where, ticket, text)
     options = {"continuation": session.continuation} if "continuation" in last else {}
-    result = await ticket.run(last, **options)
-    said = [each.text for each in result.continuation.messages if isinstance(each, UserMessage)]
-    assert said[1:] == expected
+    assert said_in(await ticket.run(last, **options))[1:] == expected
 
 
-async def test_a_blocked_input_does_not_take_with_it_one_that_it_overtook(where):
+async def test_a_blocked_input_does_not_take_with_it_one_that_it_overtook(where, monkeypatch):
+    monkeypatch.setattr(_rows, "SWEEP_AFTER", 0)  # so that the long result below causes a sweep
+
     def check(text):
         if text == "Rude":
             raise Blocked("No.")
 
-    ticket = Store(where).bind(asks_for(1, []).replace(middleware=[Guard(input=check)]), "key")
+    refund = tool(lambda: "Paid. " * 5000, name="refund", needs_approval=True)
+    flow = agent("a", ToolCall("refund"), "Done.", tools=[refund], middleware=[Guard(input=check)])
+    ticket = Store(where).bind(flow, "key")
     await ticket.approve((await pause(ticket)).id)
-    async with ticket.session("One") as session:
-        async for event in session:
-            if isinstance(event, ToolStarted):
-                await until(lambda: "waiting" in rows(where))
-                break
+    other = (await parrot().run("Rows that only the waiting input refers to")).continuation
+    await leave_waiting(where, ticket, "One", continuation=other)
     with pytest.raises(Blocked):
         await ticket.run("Rude")
-    messages = (await ticket.run("Last")).continuation.messages
-    assert [each.text for each in messages if isinstance(each, UserMessage)][1:] == ["One", "Last"]
+    assert b"Rude" not in b"".join(rows(where).values())
+    assert said_in(await ticket.run("Last"))[1:] == ["One", "After One", "Last"]
+
+
+async def test_a_continuation_does_not_stand_for_a_message_that_repeats_an_earlier_one(where):
+    ticket = Store(where).bind(asks_for(1, []), "key")
+    await ticket.approve((await pause(ticket, "After One")).id)
+    await leave_waiting(where, ticket, "One")
+    result = await ticket.run("Last", continuation=await ticket.continuation())
+    assert said_in(result) == ["After One", "One", "After One", "Last"]
