@@ -8,6 +8,7 @@ with the run's first checkpoint.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ from trio_agents.store._database import Database
 from trio_agents.store._lease import Lease
 from trio_agents.store._mail import Mailbox
 from trio_agents.store._rows import Writes
+from trio_agents.store._transcript import shared_length
 from trio_agents.store._turns import Stamp, Turns, marks_for
 from trio_agents.store._writer import Found
 
@@ -297,8 +299,9 @@ class Intake(Producer):
             own = [self.flow.holders()[0].user_message(self._contents.recall(waiting.input))]
         waited = [*waiting.overtaken, *own, *waiting.sent]
         given = self.options.continuation or EMPTY  # that of their own session has them already
-        known = [*given.messages[len((self._contents.conversation() or EMPTY).messages) :]]
-        known += given.unheard
+        had = waiting.continuation or self._contents.conversation() or EMPTY
+        start = shared_length(given.messages, had.messages, operator.eq)
+        known = [*given.messages[start:], *given.unheard]
         return tuple(message for message in waited if message not in known)
 
     def _is_repeat_of(self, snapshot: Snapshot) -> bool:

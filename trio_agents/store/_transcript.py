@@ -79,11 +79,11 @@ def find_cut(known: Sequence[Messages], later: Messages) -> tuple[bytes, Message
     ``known`` are the histories that it may have come from, the likeliest first.
     """
     # Middleware keeps the very objects. Equal ones prove nothing, since users repeat themselves.
-    if _shared(known[0], later, operator.is_) == len(known[0]):
+    if shared_length(known[0], later, operator.is_) == len(known[0]):
         return None
     ids = set(map(id, later))
     earlier = max(known, key=lambda each: len(ids.intersection(map(id, each))))
-    same = _shared(earlier, later, operator.is_)
+    same = shared_length(earlier, later, operator.is_)
     if same == len(earlier):
         return None
     places = {id(earlier[at]): at for at in range(same, len(earlier))}
@@ -91,7 +91,7 @@ def find_cut(known: Sequence[Messages], later: Messages) -> tuple[bytes, Message
     if survivors:  # what follows the last of them is new
         before, after = earlier[: places[id(later[survivors[-1]])] + 1], later[: survivors[-1] + 1]
     else:
-        fork = _shared(earlier, later, operator.eq)
+        fork = shared_length(earlier, later, operator.eq)
         if fork >= min(len(earlier) - 1, len(later)) or isinstance(later[fork], AssistantMessage):
             return None  # it is another attempt at a reply, or a hook's version of the input
         is_new = isinstance(later[-1], AssistantMessage)
@@ -162,7 +162,9 @@ def _row(before: Messages, after: Messages) -> bytes | None:
     return json.dumps(to_stored(_Cut(before, len(after), _digest(after)), 1)).encode()
 
 
-def _shared(one: Messages, other: Messages, is_same: Callable[[Message, Message], bool]) -> int:
+def shared_length(
+    one: Messages, other: Messages, is_same: Callable[[Message, Message], bool]
+) -> int:
     """How many messages they start with in common."""
     return sum(itertools.takewhile(bool, map(is_same, one, other)))
 

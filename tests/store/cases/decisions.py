@@ -470,3 +470,13 @@ async def test_a_continuation_does_not_stand_for_a_message_that_repeats_an_earli
     await leave_waiting(where, ticket, "One")
     result = await ticket.run("Last", continuation=await ticket.continuation())
     assert said_in(result) == ["After One", "One", "After One", "Last"]
+
+
+async def test_a_continuation_that_has_what_waited_does_not_get_it_again_later(where):
+    flow = agent("a", ToolCall("refund", {"cents": 5}), *"abc", tools=[refund_tool([])])
+    ticket = Store(where).bind(flow, "key")
+    await ticket.approve((await pause(ticket)).id)
+    session = await leave_waiting(where, ticket, "One")
+    await ticket.run("Refund me")  # which finishes the run before
+    result = await ticket.run("Last", continuation=session.continuation)
+    assert said_in(result)[1:] == ["One", "After One", "Last"]
