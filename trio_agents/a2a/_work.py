@@ -116,7 +116,7 @@ class _TaskRun(EdgeRun):
         # After these, another process takes the run, or whoever stopped it sees to its jobs.
         spares = DatabaseFault | LeaseLost | Stopped
         if isinstance(self.ending, events.Failed) and not isinstance(self.ending.error, spares):
-            await self._cancel_jobs(self._contents.drop_jobs())
+            await self.abandon_jobs()
 
     def input_from(self, submitted: Any) -> object:
         return input_of(wire.read(json.loads(submitted), list[Part]), self.flow.accepts)
@@ -135,7 +135,7 @@ class _TaskRun(EdgeRun):
         to = self._service.under(self.claim.key).address
         await self._service.query(go_on, id=to.id)
         to.ring()
-        await self._cancel_jobs(self._contents.drop_jobs())
+        await self.abandon_jobs()
         return not await self._service.query(is_void, id=to.id, last=last, own=self.claim.number)
 
     def outcome(self, state: str, last: Any) -> tuple[str, events.Completed | None]:

@@ -393,6 +393,10 @@ class EdgeRun(ServedRun):
         """
         return True
 
+    async def abandon_jobs(self) -> None:
+        """Cancel the key's batch jobs, for which nobody will come. A refusal is only logged."""
+        await self._cancel_jobs(self._contents.drop_jobs())
+
     async def _prepare(self) -> None:
         if self.claim.submission is None:
             return
