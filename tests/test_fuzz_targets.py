@@ -5,6 +5,7 @@ import pytest
 from tests.fuzz.__main__ import TARGETS, load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_fuzz_target_takes_its_own_seeds(name, monkeypatch):
     monkeypatch.delenv("TRIO_AGENTS_WIRE", raising=False)

@@ -93,6 +93,7 @@ class Aborting(Middleware):
             return await proceed(input)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_inherited", [False, True])
 @pytest.mark.parametrize("is_followed_at_once", [False, True])
 async def test_a_task_that_is_aborted_lets_go_of_its_job_and_its_context_goes_on(

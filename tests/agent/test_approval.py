@@ -278,6 +278,7 @@ async def test_a_resumed_conversation_goes_only_to_its_provider(ran):
     assert (ran, other.model.requests) == (["count"], [])
 
 
+@pytest.mark.slow
 async def test_a_long_replay_gives_way_and_is_not_cut_short_by_a_call_still_pending(ran, nursery):
     order, count = [], step("count")
     first, second = refunder(ran, "first"), refunder(ran, "second")

@@ -165,6 +165,7 @@ async def test_a_flow_that_the_function_runs_joins_the_run():
     assert {token.path[0] for token in only(Token, events)} == {"outer"}
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_an_approval_below_the_function_pauses_the_run():
     clerk = agent("clerk", ToolCall("pay", {"cents": 1}), "Paid", tools=[pay])

@@ -207,6 +207,7 @@ def _damaged(draw, value):
     return [_damaged(draw, item) for item in value] if isinstance(value, list) else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", WIRES.values(), ids=WIRES)
 @settings(max_examples=25)
 @given(st.data())

@@ -41,6 +41,7 @@ def case(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if BLOCK.search(page.read_text())])
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     prelude = [PRELUDE.format(SCRIPTS[page.name])] if page.name in SCRIPTS else []

@@ -159,6 +159,7 @@ async def test_cancelling_at_any_moment_strands_no_socket(serve, tls):
         assert any(request.parked.is_set() for request in server.requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 async def test_cancelled_requests_do_not_use_up_the_application_s_pool(tls):
     trust, rng = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), random.Random(0)

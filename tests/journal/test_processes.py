@@ -17,6 +17,7 @@ def work(flow, store, kill_at=0):
     return dict(lines := [json.loads(line) for line in done.stdout.splitlines()]), lines
 
 
+@pytest.mark.slow
 def test_decisions_reach_their_own_calls_in_a_new_process(tmp_path):
     store = tmp_path / "snapshot.json"
     before, _ = work("approval", store)

@@ -133,6 +133,7 @@ async def test_a_stage_that_an_agent_calls_each_turn_is_not_replayed_from_an_ear
     assert (verdicts, log) == ([], ["brief"])
 
 
+@pytest.mark.slow
 def test_a_set_is_mapped_in_the_same_order_in_every_process():
     code = "import trio, trio_agents as t; print(trio.run(t.stage(str).map(), set('abcdefgh')))"
     orders = {

@@ -56,6 +56,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=max(settings().max_examples // 2, 60))
 @given(values, st.integers())
 def test_after_any_order_of_keys_and_spelling_of_numbers(value, seed):

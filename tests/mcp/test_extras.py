@@ -48,6 +48,7 @@ async def test_a_search_finds_a_new_tool_of_a_server_that_has_to_be_asked(fake):
     assert names(a.model.requests[-1].tools) == ["search_tools", "new"]
 
 
+@pytest.mark.slow
 async def test_a_list_that_cannot_be_read_again_stands(fake, caplog):
     async with fake.connect() as tools:
         a = agent("a", change("act", *map(str, range(10_001))), "done", tools=[tools.toolset])

@@ -79,6 +79,7 @@ async def test_a_request_is_repeated_only_once():
     assert len(script.got("tools/call")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "message"),
     [

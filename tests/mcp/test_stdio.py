@@ -182,6 +182,7 @@ async def test_cancelling_the_whole_block_tells_the_server_too(fake):
         assert len(fake.got("notifications/cancelled")) == times
 
 
+@pytest.mark.slow
 async def test_a_server_that_reads_nothing_does_not_hold_up_cancellation(fake):
     async with fake.connect() as tools:
         await cancel_when(fake.called, partial(use, tools, do="deaf"))

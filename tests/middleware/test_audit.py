@@ -146,6 +146,7 @@ trio.run(flow, ["go"] * 100)
 """
 
 
+@pytest.mark.slow
 def test_runs_and_processes_share_a_file(path):
     with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as other:
         other.stdout.readline()

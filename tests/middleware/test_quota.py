@@ -55,6 +55,7 @@ def ban(seconds):
     return ProviderError("slow down", status=429, retryable=True, retry_after=seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule", ["openai", "anthropic", pytest.param("window", marks=pytest.mark.slow)]
 )

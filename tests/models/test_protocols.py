@@ -183,6 +183,7 @@ async def test_going_past_a_limit_names_it(cls, limit, steps):
     assert not caught.value.retryable
 
 
+@pytest.mark.slow
 async def test_a_mangled_stream_gives_our_error_or_a_reply_that_can_be_sent_back(cls):
     rng, model, replies = random.Random(0), cls("m", api_key=KEY), 0
     for _ in range(150):

@@ -27,6 +27,7 @@ async def test_version_1_opens_and_goes_on_with_its_hidden_state(model):
     assert all(text in sent for text in (SIGNATURE, "Be brief.", "iVBORw0KGgo=", "No.", "Done."))
 
 
+@pytest.mark.slow
 async def test_mangled_data_gives_our_own_error_or_a_request(model):
     rng, data, sent = random.Random(0), stored(model), 0
     for _ in range(150):

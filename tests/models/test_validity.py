@@ -90,6 +90,7 @@ async def test_counting_embedding_and_sending_thinking_back_fit_the_types(cls):
             assert fits(body["thinking"], BetaThinkingConfigParam)
 
 
+@pytest.mark.slow
 @by_rules_and_by_types
 @pytest.mark.parametrize("cls", CLASSES)
 async def test_requests_are_valid(cls, checks):

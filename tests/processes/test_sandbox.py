@@ -154,6 +154,7 @@ async def test_a_program_and_the_files_that_it_is_given_are_found_in_tmp(tmp_pat
     assert (done.returncode, done.stdout) == (3, b"one two")
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_a_command_has_its_grace_and_its_tree_is_ended(mode, left, tmp_path):
     # The trap comes last: a child that is forked under it would swallow the one SIGTERM.

@@ -206,6 +206,7 @@ async def test_a_stage_that_is_being_fed_is_not_taken_for_stuck(nursery, autojum
     assert got == [*range(20), 0]
 
 
+@pytest.mark.slow
 async def test_a_slow_reader_is_not_taken_for_a_lock(autojump_clock):
     worker = agent("worker", "done")
     async with (gate() / (step("x", delay=1) >> worker)).session("go") as session:

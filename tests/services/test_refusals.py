@@ -16,6 +16,8 @@ from tests.support.helpers import stored
 from trio_agents import Agent, CompositionError, File, ProviderError, RunPaused, stage
 from trio_agents.middleware import open_batch, open_sources
 
+pytestmark = pytest.mark.slow
+
 FULL = "Enqueued token limit reached for gpt in organization org-1. Limit: 90,000 enqueued tokens."
 
 

@@ -31,6 +31,8 @@ from trio_agents._services.remote import account_of
 from trio_agents.middleware import RequestLimit, open_batch, open_sources
 from trio_agents.store import LeaseLost, Store
 
+pytestmark = pytest.mark.slow
+
 
 async def step(flow, input, *others, **options):
     """One visit of a program that does not wait."""

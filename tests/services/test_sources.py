@@ -21,6 +21,7 @@ async def ask(flow, input, *files, **options):
         return await flow.run(input, middleware=[shared])
 
 
+@pytest.mark.slow
 async def test_a_hundred_questions_make_one_upload_and_all_but_the_first_hit_the_cache(protocol):
     async with protocol().serving() as fake:
         fake.latency = 0.02

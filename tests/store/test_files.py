@@ -233,6 +233,7 @@ async def test_a_page_costs_the_same_however_long_the_queue_is(state):
         assert await cost_with(range(5)) * 1.3 > await cost_with(range(5, 50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["running", "interrupted", "queued", "failed", "paused", "idle"])
 async def test_a_page_costs_the_same_however_many_keys_were_stopped(state):
     async def cost_with(numbers):

@@ -12,6 +12,8 @@ from tests.testing.fakes import NAMES, able, environment, forecast, looks_up
 from trio_agents.models import OpenAIChat
 from trio_agents.testing import __main__ as command
 
+pytestmark = pytest.mark.slow
+
 CHECKS = {
     "streaming": "Count from",
     "tool loop": '"How warm is it in Lima',

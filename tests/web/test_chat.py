@@ -301,6 +301,7 @@ async def test_on_asyncio_a_disconnect_is_stored_and_a_cancellation_is_told(site
     assert browser.events[-1]["type"] in site.protocol.last
 
 
+@pytest.mark.slow
 async def test_chats_of_different_flows_on_one_store_need_their_own_names(site):
     doctor, seller = site.serve(agent("doctor", "Rest").timeout(9)), agent("seller", "Buy")
     await site.say("SECRET")
@@ -330,6 +331,7 @@ async def test_another_sites_form_cannot_post(site):
     assert await status(**page, sec_fetch_site=b"same-origin") == 200
 
 
+@pytest.mark.slow
 @outside_serve
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
 def test_a_client_that_never_reads_loses_its_thread(site, monkeypatch, loop):

@@ -202,6 +202,7 @@ def results_in(messages):
     return [result.text for message in messages for result in getattr(message, "results", ())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["approve", "deny", None])
 @pytest.mark.parametrize(
     "wrap", [stage, behind_a_function, lambda it: behind_a_function(behind_a_function(it)).retry(2)]
