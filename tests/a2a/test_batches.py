@@ -13,6 +13,8 @@ from trio_agents import Middleware, a2a
 from trio_agents.a2a import _work
 from trio_agents.middleware import open_batch
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.asynccontextmanager
 async def calling(fake, store, wait=True, others=()):
@@ -93,7 +95,6 @@ class Aborting(Middleware):
             return await proceed(input)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_inherited", [False, True])
 @pytest.mark.parametrize("is_followed_at_once", [False, True])
 async def test_a_task_that_is_aborted_lets_go_of_its_job_and_its_context_goes_on(

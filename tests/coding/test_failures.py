@@ -13,7 +13,7 @@ from trio_agents import AgentError, CommandError, IncompleteResponse, ProviderEr
 from trio_agents._nursery import open_nursery
 from trio_agents.coding._clis.arguments import CliOptions
 
-pytestmark = pytest.mark.usefixtures("no_keeper")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_keeper")]
 
 # It is in a session of its own, its parent is gone, and it holds the CLI's pipes.
 STRAGGLER = (
@@ -207,7 +207,6 @@ def _damaged(draw, value):
     return [_damaged(draw, item) for item in value] if isinstance(value, list) else value
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wire", WIRES.values(), ids=WIRES)
 @settings(max_examples=25)
 @given(st.data())

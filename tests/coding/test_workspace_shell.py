@@ -15,6 +15,8 @@ from trio_agents.processes import Sandbox
 from trio_agents.store import Store
 from trio_agents.testing import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 SERVER = """
 import socket
 with socket.create_server(("127.0.0.1", 8123)) as server:

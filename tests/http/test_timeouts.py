@@ -11,12 +11,13 @@ from tests.support.server import chat_delta, chat_text, event
 from trio_agents import IncompleteResponse, ProviderError
 from trio_agents.models import Limits, OpenAIChat, TextDelta
 
+pytestmark = pytest.mark.slow
+
 
 async def never(request):
     await trio.sleep_forever()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "limit", "kind"),
     [
@@ -128,7 +129,6 @@ async def test_what_the_reader_raises_is_not_taken_for_the_server_s_doing(serve,
     assert caught.value is failure
 
 
-@pytest.mark.slow
 async def test_a_slow_reader_does_not_run_out_the_socket_s_clock(serve):
     async def dawdle(delta):
         await trio.sleep(0.4 if delta == TextDelta("a") else 0)
@@ -182,7 +182,6 @@ DRIPS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("drip", DRIPS)
 async def test_bytes_that_add_nothing_are_no_progress(serve, nursery, drip):
     async def dripping(stream):

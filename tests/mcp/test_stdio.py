@@ -14,6 +14,8 @@ from trio_agents import AgentError, CommandError, CompositionError, File, RunPau
 from trio_agents.messages import Text
 from trio_agents.processes import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 def text(value):
     return {"type": "text", "text": value}
@@ -182,7 +184,6 @@ async def test_cancelling_the_whole_block_tells_the_server_too(fake):
         assert len(fake.got("notifications/cancelled")) == times
 
 
-@pytest.mark.slow
 async def test_a_server_that_reads_nothing_does_not_hold_up_cancellation(fake):
     async with fake.connect() as tools:
         await cancel_when(fake.called, partial(use, tools, do="deaf"))

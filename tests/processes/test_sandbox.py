@@ -16,6 +16,8 @@ from tests.support.procs import needs_sandbox, until
 from trio_agents import CommandError, CompositionError
 from trio_agents.processes import Sandbox, open_command, run_command
 
+pytestmark = pytest.mark.slow
+
 CONNECT = """
 import ast, socket, sys
 address = ast.literal_eval(sys.argv[1])
@@ -154,7 +156,6 @@ async def test_a_program_and_the_files_that_it_is_given_are_found_in_tmp(tmp_pat
     assert (done.returncode, done.stdout) == (3, b"one two")
 
 
-@pytest.mark.slow
 @needs_sandbox
 async def test_a_command_has_its_grace_and_its_tree_is_ended(mode, left, tmp_path):
     # The trap comes last: a child that is forked under it would swallow the one SIGTERM.

@@ -15,13 +15,14 @@ from trio_agents import Agent, CompositionError, File, Progress, ProviderError, 
 from trio_agents._services import sources
 from trio_agents.middleware import open_sources
 
+pytestmark = pytest.mark.slow
+
 
 async def ask(flow, input, *files, **options):
     async with open_sources(*files or [REPORT], **options) as shared:
         return await flow.run(input, middleware=[shared])
 
 
-@pytest.mark.slow
 async def test_a_hundred_questions_make_one_upload_and_all_but_the_first_hit_the_cache(protocol):
     async with protocol().serving() as fake:
         fake.latency = 0.02

@@ -5,6 +5,8 @@ import pytest
 from tests.services.fakes import FakeAnthropic
 from tests.services.teardown import MODES, cancel_at_every, fail_at_every_call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_block_that_is_cancelled_leaves_nothing(vendor, mode):

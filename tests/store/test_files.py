@@ -17,6 +17,8 @@ from tests.store.helpers import engine_for, expire_leases, parrot, texts
 from trio_agents import AgentError, Budget, CompositionError, stage
 from trio_agents.store import Store, _database
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["new/folder/a.db", "what?#% 'é'.db", "~/a.db"])
 async def test_a_path_needs_no_set_up_and_nothing_stays_open(tmp_path, monkeypatch, name):
@@ -233,7 +235,6 @@ async def test_a_page_costs_the_same_however_long_the_queue_is(state):
         assert await cost_with(range(5)) * 1.3 > await cost_with(range(5, 50))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("state", ["running", "interrupted", "queued", "failed", "paused", "idle"])
 async def test_a_page_costs_the_same_however_many_keys_were_stopped(state):
     async def cost_with(numbers):

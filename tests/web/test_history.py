@@ -32,6 +32,8 @@ from trio_agents.store import _minutes
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import Chat, redact
 
+pytestmark = pytest.mark.slow
+
 
 async def history(site, **options):
     return await site.chat.history("ada", "t", **options)
