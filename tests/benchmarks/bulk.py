@@ -58,5 +58,6 @@ def bulk(origin):
         for name, each in {"`flow.each`": shout.each, "`store.each`": stored}.items():
             few, many, seconds = trio.run(_measure, each)
             sizes = [f"{figure(size / 1e6)} MB" for size in (few, many)]
-            table.row(name, *sizes, duration(seconds), target="flat", holds=many - few < SLACK)
+            target = f"under {SLACK / 1e6:.0f} MB more"
+            table.row(name, *sizes, duration(seconds), target=target, holds=many - few < SLACK)
     return table.held
