@@ -36,13 +36,10 @@ SCRIPTS = {
 }
 
 
-def case(page):
-    is_slow = page.name in {*OWN_PROCESS, "test-and-evaluate.md"}
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if BLOCK.search(page.read_text())])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     prelude = [PRELUDE.format(SCRIPTS[page.name])] if page.name in SCRIPTS else []
     ending = ["_scripts.__exit__(None, None, None)"] if prelude else []

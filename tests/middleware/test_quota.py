@@ -56,9 +56,7 @@ def ban(seconds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "rule", ["openai", "anthropic", pytest.param("window", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("rule", ["openai", "anthropic", "window"])
 async def test_many_workers_fill_a_vendors_quota_and_stay_within_it(rule, mock_clock):
     """The vendors have a bucket that refills steadily. OpenAI's takes `max_tokens` at once, and
     Anthropic's the reply at its end. A gateway may rather add up the last minute."""

@@ -299,8 +299,8 @@ class Intake(Producer):
             own = [self.flow.holders()[0].user_message(self._contents.recall(waiting.input))]
         waited = [*waiting.overtaken, *own, *waiting.sent]
         given = self.options.continuation or EMPTY  # that of their own session has them already
-        had = waiting.continuation or self._contents.conversation() or EMPTY
-        start = shared_length(given.messages, had.messages, operator.eq)
+        earlier = waiting.continuation or EMPTY, self._contents.conversation() or EMPTY
+        start = max(shared_length(given.messages, each.messages, operator.eq) for each in earlier)
         known = [*given.messages[start:], *given.unheard]
         return tuple(message for message in waited if message not in known)
 

@@ -15,6 +15,7 @@ from trio_agents import (
     AllFailed,
     CompositionError,
     Context,
+    Continuation,
     ContinuationError,
     Failed,
     RunPaused,
@@ -465,10 +466,11 @@ async def test_a_blocked_input_does_not_take_with_it_one_that_it_overtook(where,
     assert said_in(await ticket.run("Last"))[1:] == ["One", "After One", "Last"]
 
 
-async def test_a_continuation_does_not_stand_for_a_message_that_repeats_an_earlier_one(where):
+@pytest.mark.parametrize("own", [None, Continuation()])
+async def test_a_continuation_does_not_stand_for_a_message_that_repeats_an_earlier_one(where, own):
     ticket = Store(where).bind(asks_for(1, []), "key")
     await ticket.approve((await pause(ticket, "After One")).id)
-    await leave_waiting(where, ticket, "One")
+    await leave_waiting(where, ticket, "One", continuation=own)
     result = await ticket.run("Last", continuation=await ticket.continuation())
     assert said_in(result) == ["After One", "One", "After One", "Last"]
 
