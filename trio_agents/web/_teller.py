@@ -82,7 +82,7 @@ class PageTeller:
         """Called under the thread's lease, so that of two equal posts only one finds the pause."""
         outline = Outline(steps)
         verdicts = _by_pending_id(post, outline)
-        if _is_stale(post, steps, outline):
+        if _is_stale(post, steps, _calls_decided(verdicts, outline)):
             raise Refused(409, "This reply has changed. Reload the page.")
         if not verdicts:
             is_late = any(is_call_id(id) and id not in outline.every for id in post["calls"])
@@ -105,8 +105,8 @@ class PageTeller:
     @staticmethod
     def has_asked(post: Any, steps: list[Step]) -> bool:
         outline = Outline(steps)
-        has_asked = not outline.asked.keys().isdisjoint(_by_pending_id(post, outline))
-        return has_asked and not _is_stale(post, steps, outline)
+        decided = _calls_decided(_by_pending_id(post, outline), outline)
+        return bool(decided) and not _is_stale(post, steps, decided)
 
     def _decided(self, paused: Snapshot, call: PendingCall, verdict: Verdict) -> Snapshot:
         if is_the_pages(call) != (verdict.result_id is not None):
@@ -231,13 +231,16 @@ def _by_pending_id(post: Any, outline: Outline) -> dict[str, Verdict]:
     return decisions | {pages[v.id]: v for v in verdicts if v.result_id and v.id in pages}
 
 
-def _is_stale(post: Any, steps: list[Step], outline: Outline) -> bool:
+def _calls_decided(verdicts: Mapping[str, Verdict], outline: Outline) -> set[str]:
+    return {outline.asked[id].id for id in verdicts if id in outline.asked}
+
+
+def _is_stale(post: Any, steps: list[Step], decided: set[str]) -> bool:
     """Whether the page lacks the calls whose results it would be sent.
 
     A regeneration may ask for the same decisions again, but gives their calls new ids.
     """
     shown = set(filter(is_call_id, post["calls"]))
-    decided = [outline.asked[id].id for id in _by_pending_id(post, outline) if id in outline.asked]
     # A question keeps its id, so it is told by the calls that wait with it.
     later = itertools.dropwhile(lambda step: step[1] not in decided, steps)
     pause = itertools.takewhile(lambda step: step[0] != "paused", later)
