@@ -5,6 +5,7 @@ import attrs
 import httpx2
 import trio
 
+from tests.store.helpers import put_on_trios_clock
 from tests.support.hosting import hosting_on, listen
 from tests.support.server import Response, serve
 from trio_agents import Agent, ToolCall, a2a, stage, tool
@@ -81,7 +82,7 @@ async def served(flow, **options):
 def simulated(where=":memory:"):
     """A store that goes by Trio's clock."""
     store = Store(where)
-    store._database.clock, store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(store)
     return store
 
 

@@ -133,3 +133,8 @@ def texts(continuation):
 def ordered(bound, input, **order):
     """A session with what only a chat can ask for."""
     return Session(binding_of(bound).stored_run(input, {}, **order))
+
+
+def put_on_trios_clock(store):
+    """So that a virtual clock times its leases, and jumps over no thread's work."""
+    store._database.clock, store._database.uses_threads = trio.current_time, False

@@ -8,6 +8,7 @@ import trio
 from tests.services.fakes import FakeOpenAI
 from tests.services.fakes.base import Refused
 from tests.services.things import analyst
+from tests.store.helpers import put_on_trios_clock
 from tests.support.helpers import agent
 from trio_agents import ContinuationError, ProviderError, RunPaused, stage
 from trio_agents.middleware import open_batch
@@ -19,7 +20,7 @@ from trio_agents.web import Chat
 def process(where):
     def make():
         store = Store(where)
-        store._database.clock, store._database.uses_threads = trio.current_time, False
+        put_on_trios_clock(store)
         return store
 
     return make

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from tests.simulation.pages import AgUiPage, AiSdkPage
+from tests.store.helpers import put_on_trios_clock
 from tests.support.helpers import agent, sign
 from tests.web.browser import Browser
 from trio_agents import Agent, Context, IncompleteResponse, RunPaused, ToolCall, first_of, stage
@@ -68,7 +69,7 @@ async def test_a_call_that_was_cut_is_not_shown_as_waiting_at_a_pause(page, auto
     }[cut_by].catch(Exception, lambda *_: "Go on")
     flow >>= agent("desk", ToolCall("sign"), tools=[sign])
     store = Store(":memory:")
-    store._database.clock, store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(store)
     chat = Chat(flow, store, protocol=page.protocol, inner=True)
     body = (await post(chat, page, page.say("m", "Sign"))).body
     assert (len(page.asked), b"paused" in body) == (1, False)
@@ -111,7 +112,7 @@ async def test_a_page_that_is_ahead_of_the_store_is_told_to_resume(page, autojum
         return "First."
 
     store = Store(":memory:")
-    store._database.clock, store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(store)
     use = store._database._use
     desk = Agent("desk", model=ScriptedModel(lose_the_database, "Second."))
     chat = Chat(desk, store, protocol=page.protocol)

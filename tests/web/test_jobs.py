@@ -8,6 +8,7 @@ import trio
 
 from tests.services.fakes import FakeOpenAI
 from tests.services.things import analyst
+from tests.store.helpers import put_on_trios_clock
 from tests.web.site import AiSdk, Site, said
 from trio_agents import ProviderError, RunPaused, stage
 from trio_agents.middleware import Blocked, Guard, open_batch
@@ -17,7 +18,7 @@ from trio_agents.store import _worker
 @pytest.fixture
 def site(tmp_path):
     site = Site(AiSdk(), tmp_path / "db")
-    site.store._database.clock, site.store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(site.store)
     return site
 
 

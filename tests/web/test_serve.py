@@ -6,6 +6,7 @@ import contextvars
 import pytest
 import trio
 
+from tests.store.helpers import put_on_trios_clock
 from tests.support.helpers import agent
 from tests.web.browser import Browser, leaving_at
 from tests.web.site import heard, said, seldom_ag_ui, texts
@@ -47,7 +48,7 @@ def process(site, tmp_path):
 
     def make(flow, **options):
         site.store = Store(tmp_path / "db", lease=3)
-        site.store._database.clock, site.store._database.uses_threads = trio.current_time, False
+        put_on_trios_clock(site.store)
         site.serve(flow, **options)
         return site.chat
 

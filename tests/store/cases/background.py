@@ -13,7 +13,7 @@ import signal
 import pytest
 import trio
 
-from tests.store.helpers import Gate, clerk, parrot, pause, rows, sql, texts
+from tests.store.helpers import Gate, clerk, parrot, pause, put_on_trios_clock, rows, sql, texts
 from trio_agents import (
     Agent,
     AgentError,
@@ -57,7 +57,7 @@ WORDS = [f"w{number} " for number in range(40)]
 def process(where, autojump_clock):
     def make(**options):
         store = Store(where, **options)
-        store._database.clock, store._database.uses_threads = trio.current_time, False
+        put_on_trios_clock(store)
         return store
 
     return make

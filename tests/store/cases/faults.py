@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy as sa
 import trio
 
-from tests.store.helpers import Gate, clerk, engine_for, parrot, pause, texts
+from tests.store.helpers import Gate, clerk, engine_for, parrot, pause, put_on_trios_clock, texts
 from trio_agents import AgentError, stage
 from trio_agents.store import LeaseLost, Store, _database
 from trio_agents.store._tables import id_of
@@ -186,7 +186,7 @@ async def test_a_simulation_supplies_the_clock_and_needs_no_thread(
         return value
 
     store = Store(where)
-    store._database.clock, store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(store)
     monkeypatch.setattr(threading.Thread, "start", None)
     monkeypatch.setattr(trio.lowlevel, "start_thread_soon", None)
     job = store.bind(nap, "job")
@@ -201,7 +201,7 @@ async def test_a_run_has_finished_though_its_key_is_taken_before_it_hears_so(
     """Unless that was so long ago that its lease may have expired instead."""
     first, second = stores = Store(where, lease=3), Store(where, lease=3)
     for store in stores:
-        store._database.clock, store._database.uses_threads = trio.current_time, False
+        put_on_trios_clock(store)
     attempt, has_ended = first._database._attempt, False
 
     async def lose_the_last_answer(*given):

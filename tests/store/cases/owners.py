@@ -11,7 +11,17 @@ import trio
 
 from tests.services.fakes import FakeOpenAI
 from tests.services.things import analyst
-from tests.store.helpers import AWKWARD, Gate, clerk, engine_for, expire_leases, parrot, pause, sql
+from tests.store.helpers import (
+    AWKWARD,
+    Gate,
+    clerk,
+    engine_for,
+    expire_leases,
+    parrot,
+    pause,
+    put_on_trios_clock,
+    sql,
+)
 from tests.support.helpers import agent
 from trio_agents import (
     Agent,
@@ -437,7 +447,7 @@ async def test_a_run_that_waits_for_its_quota_is_cancelled_promptly(where, autoj
         raise Setback("the database is down", is_general=True)
 
     store = Store(where)
-    store._database.clock, store._database.uses_threads = trio.current_time, False
+    put_on_trios_clock(store)
     store._database._use = down
     with trio.move_on_after(1) as scope:
         await clerk([]).run("Hello", owner="ann", middleware=[store.quota(Budget(), per="day")])
